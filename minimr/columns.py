@@ -1,0 +1,67 @@
+"""Column names, in which case and outer spaces do not count unless two names differ only so."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import repeat
+from typing import Any
+
+
+def folded(name: object) -> object:
+    return name.strip().casefold() if isinstance(name, str) else name
+
+
+@lru_cache(maxsize=1024)
+def find_column(name: Any, names: tuple[Any, ...]) -> int | None:
+    """Where `name` stands among `names`, or None if it is absent or could mean two of them."""
+    if name in names:
+        return names.index(name)
+    alike = [position for position, other in enumerate(names) if folded(other) == folded(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+class MissingColumn(KeyError):
+    """Its `args` are those of the KeyError that a plain dict raises."""
+
+    known: tuple[Any, ...] = ()
+
+
+class Row(dict[str, Any]):
+    """A record by column: a dict that also finds `row["sku"]` under the header "SKU "."""
+
+    __slots__ = ()
+
+    def __missing__(self, name: str) -> Any:
+        names = tuple(self)
+        position = find_column(name, names)
+        if position is None:
+            error = MissingColumn(name)
+            error.known = names
+            raise error
+        return self[names[position]]
+
+    def __contains__(self, name: object) -> bool:
+        return dict.__contains__(self, name) or find_column(name, tuple(self)) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+    def pop(self, name: str, *default: Any) -> Any:
+        names = tuple(self)
+        position = find_column(name, names)
+        return dict.pop(self, name if position is None else names[position], *default)
+
+    def copy(self) -> "Row":
+        return Row(self)
+
+
+def rows_of(names: Sequence[str], fields: Iterable[Iterable[Any]]) -> Iterator[Row]:
+    """One `Row` for each sequence of fields."""
+    return map(Row, map(zip, repeat(names), fields))
+
+
+def columns_of(records: Sequence[dict[str, Any]], names: Sequence[str]) -> list[list[Any]]:
+    """The named fields of dicts, column by column. A field that a dict lacks is None."""
+    return [list(map(dict.get, records, repeat(name))) for name in names]

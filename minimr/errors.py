@@ -1,0 +1,37 @@
+"""All that the engine raises, and helpers for wording it."""
+
+from collections.abc import Iterable
+
+
+class MinimrError(Exception):
+    """The base of every error that minimr raises."""
+
+    traceback = ""  # Of the user's code, if that is what failed.
+
+
+class InvalidJob(MinimrError):
+    """The job file or the call is wrong. The command line exits with 2."""
+
+
+class JobFailed(MinimrError):
+    """The job began and could not finish. The command line exits with 1."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error about the unknown `name`."""
+    from difflib import get_close_matches
+
+    choices = list(known)
+    nearest = get_close_matches(name.lower(), choices, n=1)
+    if nearest:
+        return f" Did you mean {nearest[0]!r}?"
+    return f" Known: {', '.join(choices[:40])}." if choices else ""
+
+
+def brief(value: object, most: int = 200) -> str:
+    """A `repr` that fits in a message."""
+    try:
+        text = repr(value[: most + 1] if isinstance(value, (str, bytes)) else value)
+    except Exception:
+        text = f"<{type(value).__name__}>"
+    return text if len(text) <= most else text[: most - 1] + "…"

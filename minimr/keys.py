@@ -1,0 +1,198 @@
+"""What may be a key, the one order of all keys, and a hash that every process agrees on.
+
+`rank` turns a key into nested tuples of numbers, text and bytes that Python can always compare. Keys of
+different kinds sort as `KINDS` lists them, and equal keys have equal ranks.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from itertools import chain
+from numbers import Complex, Integral, Rational
+from operator import ne
+from typing import Any
+from zlib import crc32
+
+from minimr.errors import JobFailed, brief
+
+Key = Any
+Rank = tuple[Any, ...]
+
+KINDS = (
+    "None", "number", "NaN", "text", "bytes", "date", "datetime", "datetime with zone", "time",
+    "timedelta", "UUID", "Enum", "frozenset", "tuple", "dataclass",
+)  # fmt: skip
+(
+    _NONE, _NUMBER, _NAN, _TEXT, _BYTES, _DATE, _NAIVE, _AWARE, _TIME,
+    _TIMEDELTA, _UUID, _ENUM, _FROZENSET, _TUPLE, _DATACLASS,
+) = range(len(KINDS))  # fmt: skip
+
+# Valid as keys whatever their value, and never NaN.
+PLAIN_TYPES = frozenset({str, int, bool, bytes, date, type(None)})
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def rank(key: Key) -> Rank:
+    """The key's place in the total order. Raises `JobFailed` for what cannot be a key."""
+    kind = type(key)
+    if kind is str:
+        return (_TEXT, key)
+    if kind is int:
+        return (_NUMBER, key)
+    if isinstance(key, tuple):
+        return (_TUPLE, *map(rank, key))
+    if key is None:
+        return (_NONE,)
+    if isinstance(key, Decimal):
+        return (_NAN,) if key.is_nan() else (_NUMBER, key)
+    if isinstance(key, (float, Complex)):
+        return _rank_of_number(key)
+    if isinstance(key, str):
+        return (_TEXT, str.__str__(key))
+    if isinstance(key, bytes):
+        return (_BYTES, bytes(key))
+    if isinstance(key, (date, time, timedelta)):
+        return _rank_of_time(key)
+    return _rank_of_object(key)
+
+
+def _rank_of_number(number: Any) -> Rank:
+    if number != number:
+        return (_NAN,)
+    if isinstance(number, float):
+        return (_NUMBER, float(number))
+    if isinstance(number, Rational):
+        return (_NUMBER, int(number) if isinstance(number, Integral) else number)
+    value = complex(number)
+    return (_NUMBER, value.real, value.imag) if value.imag else (_NUMBER, value.real)
+
+
+def _rank_of_time(key: date | time | timedelta) -> Rank:
+    if key != key:
+        return (_NAN,)
+    if isinstance(key, timedelta):
+        return (_TIMEDELTA, key // _MICROSECOND)
+    if not isinstance(key, (datetime, time)):
+        return (_DATE, key.toordinal())
+    offset = key.utcoffset()
+    clock = ((key.hour * 60 + key.minute) * 60 + key.second) * 10**6 + key.microsecond
+    clock -= (offset or timedelta()) // _MICROSECOND
+    if isinstance(key, time):
+        return (_TIME, int(offset is not None), clock)
+    moment = key.toordinal() * 86_400 * 10**6 + clock
+    return (_NAIVE if offset is None else _AWARE, moment, getattr(key, "nanosecond", 0))
+
+
+def _rank_of_object(key: Any) -> Rank:
+    kind = type(key)
+    if isinstance(key, frozenset):
+        return (_FROZENSET, *sorted(map(rank, key)))
+    if isinstance(key, Enum):
+        names = kind._member_names_
+        # A combination of flags is no member, and comes after them.
+        position = names.index(key.name) if key.name in names else len(names) + key.value
+        return (_ENUM, kind.__module__, kind.__qualname__, position)
+    if "uuid" in sys.modules and isinstance(key, sys.modules["uuid"].UUID):
+        return (_UUID, key.int)
+    params = getattr(kind, "__dataclass_params__", None)
+    if params and params.frozen and params.eq:
+        fields = (getattr(key, field.name) for field in dataclasses.fields(key) if field.compare)
+        return (_DATACLASS, kind.__module__, kind.__qualname__, *map(rank, fields))
+    advice = {"list": "a tuple", "set": "a frozenset", "bytearray": "bytes"}.get(
+        kind.__name__, "None, a number, text, bytes, a date, or a tuple or frozen dataclass of such values"
+    )
+    raise JobFailed(f"A key cannot be of type {kind.__name__}: {brief(key)}. Use {advice}.")
+
+
+def holds_nan(ranked: Rank) -> bool:
+    return ranked[0] == _NAN or any(type(part) is tuple and holds_nan(part) for part in ranked)
+
+
+class NanKeys:
+    """Makes all NaNs one key: a dict finds a NaN only by identity, so each stands in for the first seen."""
+
+    def __init__(self) -> None:
+        self.seen: dict[Rank, Key] = {}
+
+    def unify(self, key: Key) -> Key:
+        ranked = rank(key)
+        return self.seen.setdefault(ranked, key) if holds_nan(ranked) else key
+
+    def unify_all(self, keys: list[Key]) -> list[Key]:
+        return keys if compare_natively(keys) else list(map(self.unify, keys))
+
+
+def compare_natively(keys: Sequence[Key]) -> bool:
+    """Whether `<` on any two of these keys either agrees with `rank` or raises TypeError."""
+    kinds = set(map(type, keys)) - PLAIN_TYPES
+    tuples = {kind for kind in kinds if issubclass(kind, tuple) and kind.__lt__ is tuple.__lt__}
+    if not kinds - tuples <= {float, Decimal, datetime}:
+        return False
+    if kinds - tuples and any(map(ne, keys, keys)):
+        return False
+    if datetime in kinds and any(getattr(key, "tzinfo", None) for key in keys):
+        return False
+    return not tuples or compare_natively(list(chain.from_iterable(k for k in keys if type(k) in tuples)))
+
+
+def sorted_keys(keys: Iterable[Key]) -> list[Key]:
+    listed = list(keys)
+    if compare_natively(listed):
+        try:
+            return sorted(listed)
+        except TypeError:
+            pass
+    return sorted(listed, key=rank)
+
+
+def sort_order(keys: Sequence[Key]) -> list[int]:
+    """The positions of `keys` in key order. Equal keys keep their order."""
+    if compare_natively(keys):
+        try:
+            return sorted(range(len(keys)), key=keys.__getitem__)
+        except TypeError:
+            pass
+    return sorted(range(len(keys)), key=list(map(rank, keys)).__getitem__)
+
+
+def descending(key: Key) -> Key:
+    """A key that sorts in the opposite order."""
+    return _inverted(rank(key))
+
+
+_INVERTED_UTF8 = bytes(max(0xFE - byte, 0) for byte in range(256))
+
+
+def _inverted(part: Any) -> Key:
+    # Each sequence gets an end mark above all its items, so that a prefix comes after what extends it.
+    if type(part) is tuple:
+        return (*map(_inverted, part), (1,))
+    if type(part) is bytes:
+        part = part.decode("latin-1")
+    if type(part) is str:
+        return part.encode("utf-8", "surrogatepass").translate(_INVERTED_UTF8) + b"\xff"
+    return part.copy_negate() if isinstance(part, Decimal) else -part
+
+
+def stable_hash(key: Key) -> int:
+    """The same for equal keys, in every process and run."""
+    if type(key) is str:
+        return crc32(key.encode("utf-8", "surrogatepass"))
+    return _hash_of_rank(rank(key), 0) if not isinstance(key, str) else stable_hash(str.__str__(key))
+
+
+def _hash_of_rank(ranked: Rank, state: int) -> int:
+    for part in ranked:
+        if type(part) is tuple:
+            state = _hash_of_rank(part, state)
+        elif type(part) is str:
+            state = crc32(part.encode("utf-8", "surrogatepass"), state)
+        elif type(part) is bytes:
+            state = crc32(part, state)
+        else:
+            # Python defines the hash of a number by its value alone, whatever its type or the process.
+            state = crc32(b"%d" % hash(part), state)
+    return state

@@ -1,0 +1,145 @@
+"""The contracts of partitioners and placements, and the registry that finds them by name."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol, cast
+
+from minimr.errors import InvalidJob, suggestion
+from minimr.keys import Key, rank
+
+
+class Plan(Protocol):
+    """Can be pickled, and answers also for a key that it has never seen."""
+
+    def reducer_for(self, key: Key) -> int: ...
+
+
+class Partitioner(Protocol):
+    """Plans from `(key, records)` pairs, which ascend by key and can be iterated again.
+
+    The engine also honours these optional attributes:
+
+    needs_sizes = False   `plan` is called with no sizes before the maps, which then route their own output
+    ordered = True        `plan` returns a `RangePlan` whose reducers ascend, so `sort: true` is possible
+    bytes_per_key = N     the plan grows by N bytes a key; the engine refuses one that would not fit `memory`
+    plan_loads            see `LoadPartitioner`
+    """
+
+    def plan(self, sizes: Iterable[tuple[Key, int]], reducers: int) -> Plan: ...
+
+
+class Placement(Protocol):
+    """Gives each block's node, with `capacities[node]` blocks on each node."""
+
+    def place(self, histograms: Sequence[Sequence[float]], capacities: Sequence[int]) -> list[int]: ...
+
+
+PAST_KEY = 1 << 62
+
+
+class Cut(NamedTuple):
+    """A place in the sorted shuffle data: before row number `row` of `key`, counted on one join side.
+
+    Row 0 is before the whole key and `PAST_KEY` after it. Between those, the key's rows on the other side
+    are copied to every piece.
+    """
+
+    key: Key
+    row: int = PAST_KEY
+    side: int = 0
+
+
+class RangePlan:
+    """Ascending cuts. The range that ends at `cuts[i]` goes to `owners[i]`, and the rest to the last owner."""
+
+    def __init__(self, cuts: Iterable[tuple[Key, int, int]], owners: Iterable[int] | None = None) -> None:
+        self.cuts = [Cut(*cut) for cut in cuts]
+        self.owners = list(range(len(self.cuts) + 1) if owners is None else owners)
+        self._places = [(rank(cut.key), cut.row) for cut in self.cuts]
+
+    def reducer_for(self, key: Key) -> int:
+        """The reducer of the key's first row."""
+        return self.owners[bisect_right(self._places, (rank(key), 0))]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RangePlan, (list(map(tuple, self.cuts)), self.owners)
+
+
+class Load(NamedTuple):
+    """The work of one heavy key, or of a run of light keys that ends with `key`."""
+
+    key: Key
+    work: float
+    single: bool = False
+    rows: int = 0  # If above 1, the key may be cut between any two of this many rows on `side`.
+    side: int = 0
+    copied: float = 0  # The part of `work` that every piece repeats.
+
+
+class LoadPartitioner(Partitioner, Protocol):
+    """Plans from a bounded survey of the work, and may cut keys. Idle workers take over its slow ranges."""
+
+    def plan_loads(self, loads: Sequence[Load], reducers: int, *, in_order: bool) -> RangePlan:
+        """With `in_order`, the owners must ascend."""
+        ...
+
+
+PARTITIONERS = "minimr.partitioners"
+PLACEMENTS = "minimr.placements"
+_BUNDLED = {
+    PARTITIONERS: ("minimr_plugins.partitioners", ("auto", "greedy", "hash", "skd")),
+    PLACEMENTS: ("minimr_plugins.placement", ("histogram", "random")),
+}
+
+
+def installed(group: str) -> dict[str, str]:
+    """Each plugin's name, with its `module:Class`."""
+    from importlib.metadata import entry_points
+
+    return dict(sorted(({e.name: e.value for e in entry_points(group=group)} | _bundled(group)).items()))
+
+
+def _bundled(group: str) -> dict[str, str]:
+    package, names = _BUNDLED[group]
+    return {name: f"{package}.{name}:{name.capitalize()}" for name in names}
+
+
+def load_object(reference: str) -> Any:
+    """What `module:name` names."""
+    module, _, path = reference.partition(":")
+    try:
+        found: Any = import_module(module)
+    except (Exception, SystemExit) as error:
+        raise InvalidJob(f"Cannot import {module!r}: {type(error).__name__}: {error}") from error
+    for name in path.split("."):
+        if not hasattr(found, name):
+            public = [other for other in dir(found) if not other.startswith("_")]
+            raise InvalidJob(f"{module!r} has no {path!r}.{suggestion(name, public)}")
+        found = getattr(found, name)
+    return found
+
+
+def _create(group: str, method: str, name: str, options: dict[str, Any]) -> Any:
+    what = group.removeprefix("minimr.").removesuffix("s")
+    # Bundled names come first, because scanning the entry points takes longer than a small job.
+    reference = name if ":" in name else _bundled(group).get(name) or installed(group).get(name)
+    if reference is None:
+        raise InvalidJob(f"There is no {what} {name!r}.{suggestion(name, installed(group))}")
+    try:
+        plugin = load_object(reference)(**options)
+    except (TypeError, ValueError) as error:
+        raise InvalidJob(f"The {what} {name!r} cannot be set up: {error}") from error
+    if not callable(getattr(plugin, method, None)):
+        raise InvalidJob(f"{name!r} is not a {what}: it has no method {method!r}.")
+    return plugin
+
+
+def partitioner(name: str, **options: Any) -> Partitioner:
+    """The partitioner with this installed name or `module:Class`."""
+    return cast(Partitioner, _create(PARTITIONERS, "plan", name, options))
+
+
+def placement(name: str, **options: Any) -> Placement:
+    """The placement with this installed name or `module:Class`."""
+    return cast(Placement, _create(PLACEMENTS, "place", name, options))

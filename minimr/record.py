@@ -1,0 +1,117 @@
+"""The shape of the run record. Times are seconds from the job's start."""
+
+from typing import TypedDict
+
+FORMAT = 1
+RECORD_NAME = "_run.json"
+REPORT_NAME = "_report.html"
+BAD_RECORDS_NAME = "_bad_records.jsonl"
+SUCCESS_NAME = "_SUCCESS"
+
+
+def beside(output_file: str, name: str) -> str:
+    """Where a one-file output keeps what a folder keeps under `name`: top.csv has top.run.json."""
+    for suffix in (".gz", ".bz2", ".xz"):
+        output_file = output_file.removesuffix(suffix)
+    return f"{output_file.rpartition('.')[0]}.{name.removeprefix('_')}"
+
+
+class Phase(TypedDict):
+    name: str  # read, map, combine, sort, spill, scan, plan, route, shuffle, merge, reduce, join or write
+    start: float
+    end: float
+
+
+class _Task(TypedDict):
+    kind: str  # scan, map, plan, route, combine, reduce, sort (for order_by) or limit
+    index: int  # For a reduce, the reducer. A takeover keeps the index of the task that it relieves.
+    attempt: int
+    worker: int
+    state: str  # succeeded, failed, lost, timed out, superseded or cancelled
+    start: float
+    end: float
+    cpu: float
+    peak_rss: int
+    keys: int
+    records_in: int
+    records_out: int
+    bytes_spilled: int  # Written to disk early, or merged through it, for want of memory.
+    phases: list[Phase]
+
+
+class TaskRecord(_Task, total=False):
+    input: str  # What a map read, in words.
+    bytes_in: int
+    local: bool  # Only for a map over a stored block.
+    takeover: int  # 1, 2, ... among the tasks of one index; absent from the planned task.
+    taken_from: int  # The worker that was relieved.
+    spills: list[float]  # When the task spilled.
+    error: str
+
+
+class HotKey(TypedDict):
+    key: str  # Its repr.
+    records: int
+    pieces: int
+    reducers: list[int]
+    handling: str  # whole, cut, combined (in the maps, so that little was shuffled) or copied (join side)
+
+
+class _Step(TypedDict):
+    name: str
+    operation: str  # map, reduce or join
+    partitioner: str | None
+    plan_bytes: int
+    hot_keys: list[HotKey]
+    tasks: list[TaskRecord]
+
+
+class StepRecord(_Step, total=False):
+    reducers: int
+    reducer: str  # plain, combiner, or the name of a built-in reducer
+    join: str  # inner, left, right, full, semi or anti
+    strategy: str  # repartition or broadcast
+    copied: str  # The side that a broadcast copied: left or right.
+    fused: bool  # The step's map ran inside the tasks of the join before it.
+
+
+class WorkerRecord(TypedDict):
+    worker: int
+    host: str
+    samples: list[tuple[float, float, int]]  # Time, share of one core, resident bytes.
+
+
+class BadRecordNote(TypedDict):
+    file: str
+    line: int | None
+    cause: str
+    text: str
+
+
+class OutputRecord(TypedDict):
+    path: str
+    format: str
+    columns: list[str] | None  # None where the records were not dicts.
+    header: bool
+    records: int
+
+
+class _Run(TypedDict):
+    format: int
+    state: str  # succeeded, failed or interrupted
+    seconds: float
+    counters: dict[str, float]
+    steps: list[StepRecord]
+
+
+class RunRecord(_Run, total=False):
+    name: str
+    version: str
+    started: str  # ISO 8601, in UTC.
+    backend: str  # inline, processes or dask
+    memory: int  # Each worker's budget in bytes.
+    workers: list[WorkerRecord]
+    bad_records: int
+    bad_record_samples: list[BadRecordNote]
+    output: OutputRecord  # The output that this copy of the record was stored with.
+    error: str
