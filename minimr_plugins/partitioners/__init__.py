@@ -1,0 +1,1 @@
+"""Ways to share keys among reducers."""

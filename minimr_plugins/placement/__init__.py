@@ -1,0 +1,1 @@
+"""Ways to share blocks among nodes."""
