@@ -1,0 +1,33 @@
+"""How a worker's `memory` is shared among the things that it holds.
+
+The shares are compared with sizes that the engine adds up itself, not with the process's memory. So what
+users' own objects hold causes no spill, and a second attempt spills where the first did.
+"""
+
+from typing import NamedTuple
+
+_INTERPRETER = 32_000_000
+
+
+class Budget(NamedTuple):
+    data: int  # All that is left for records.
+    buffer: int  # Map output before it spills. Sorting and writing it take as much again.
+    copied_side: int  # The small side of a broadcast join.
+    slice: int
+    open_chunks: int
+    batch: int  # Records on their way to a writer.
+    chunk: int
+
+    @classmethod
+    def of(cls, memory: int) -> "Budget":
+        data = max(memory - _INTERPRETER, memory // 4, 1)
+        # The caps keep the working set near the processor's caches, where more memory buys nothing.
+        return cls(
+            data=data,
+            buffer=min(data * 2 // 5, 512_000_000),
+            copied_side=data * 3 // 10,
+            slice=min(data // 8, 8_000_000),
+            open_chunks=data // 6,
+            batch=min(data // 32, 1_000_000),
+            chunk=max(min(data // 400, 400_000), 256),
+        )

@@ -1,0 +1,97 @@
+"""Writing a run: key-sorted chunks, then their index.
+
+A chunk is two blobs, keys with their counts and then columns, so that planning can skip the values. A key
+lies either within one chunk or in chunks that hold nothing else.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from minimr.keys import Key
+from minimr.shuffle.blobs import Blob, BlobWriter
+from minimr.shuffle.codec import dumps, pack
+from minimr.shuffle.table import Table
+
+_MOST_ROWS = 2048
+_FENCE_POSTS = 8
+
+
+class Chunk(NamedTuple):
+    partition: int
+    first: Key
+    last: Key
+    keys: int
+    rows: int
+    key_blob: Blob
+    column_blob: Blob
+
+
+class Run(NamedTuple):
+    """All that the master knows of a run. The index stays in the file."""
+
+    source: int
+    index_blob: Blob
+    rows: int
+    size: int
+    row_overhead: float  # Bytes that a row takes in memory beyond its bytes on disk.
+    has_nan: bool
+
+    @property
+    def memory(self) -> float:
+        return self.size + self.rows * self.row_overhead
+
+
+class RunWriter:
+    """Takes tables in ascending order of partition and key."""
+
+    def __init__(self, file: BlobWriter, chunk_memory: int, row_memory: float) -> None:
+        self._file = file
+        self._start = file.size
+        self._chunk_memory = chunk_memory
+        self._row_memory = row_memory
+        self._usual_rows = max(1, min(_MOST_ROWS, int(chunk_memory / max(row_memory, 1))))
+        self._chunks: list[Chunk] = []
+
+    def add_routed(self, table: Table, reducer_for: Callable[[Key], int] | None) -> None:
+        for partition, part in table.partitions(reducer_for) if reducer_for else [(0, table)]:
+            self.add(part, partition)
+
+    def add(self, table: Table, partition: int = 0) -> None:
+        ends = list(accumulate(table.counts))
+        position = row = 0
+        most = self._usual_rows
+        while position < len(ends):
+            begun = row > ends[position] - table.counts[position]
+            stop = position if begun else bisect_right(ends, row + most, position)
+            if stop > position:
+                keys, counts, end = table.keys[position:stop], table.counts[position:stop], ends[stop - 1]
+            else:
+                end = min(row + most, ends[position])
+                keys, counts = [table.keys[position]], [end - row]
+            key_data = dumps((pack(keys), counts))
+            column_data = dumps([pack(column[row:end]) for column in table.columns])
+            excess = (len(key_data) + len(column_data)) / self._chunk_memory
+            if excess > 2 and end - row > 1:
+                # These rows are far larger than the run's average.
+                most = max(1, int((end - row) / excess))
+                continue
+            blobs = self._file.append(key_data), self._file.append(column_data)
+            self._chunks.append(Chunk(partition, keys[0], keys[-1], len(keys), end - row, *blobs))
+            position, row = bisect_right(ends, end, position), end
+            if excess < 0.5:
+                most = min(2 * most, self._usual_rows)
+
+    def fence(self) -> list[tuple[Key, float]]:
+        """A few keys that part the run evenly, each with the rows that it stands for."""
+        posts = self._chunks[:: max(1, len(self._chunks) // _FENCE_POSTS)]
+        rows = sum(chunk.rows for chunk in self._chunks)
+        return [(chunk.last, rows / len(posts)) for chunk in posts]
+
+    def finish(self, has_nan: bool) -> Run:
+        rows = sum(chunk.rows for chunk in self._chunks)
+        size = self._file.size - self._start
+        index: list[tuple[Any, ...]] = list(map(tuple, self._chunks))
+        overhead = max(self._row_memory - size / max(rows, 1), 16)
+        return Run(self._file.source, self._file.append(dumps(index)), rows, size, overhead, has_nan)
