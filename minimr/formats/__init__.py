@@ -1,0 +1,1 @@
+"""Files in and out: finding them, splitting them, reading and writing records."""

@@ -1,0 +1,1 @@
+"""What a job is, and reading one from a file."""

@@ -1,0 +1,64 @@
+"""The modules beside a job file, kept apart from those of the process that loads it."""
+
+import importlib
+import os
+import sys
+import threading
+from types import ModuleType
+
+_lock = threading.RLock()
+
+
+def is_local(module: ModuleType) -> bool:
+    """Whether this is the user's own code, rather than Python's, minimr's or an installed package's."""
+    path = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
+    return (
+        isinstance(path, str)
+        and module.__name__.partition(".")[0] not in ("__main__", "minimr", "minimr_plugins")
+        and not path.startswith(os.path.dirname(os.__file__) + os.sep)
+        and "-packages" + os.sep not in path
+    )
+
+
+class Project:
+    """While it is entered, imports find the folder's modules first. Outside, they are not in `sys.modules`."""
+
+    def __init__(self, folder: str | None) -> None:
+        self.folder = folder
+        self._modules: dict[str, ModuleType] = {}
+        self._hidden: dict[str, ModuleType] = {}
+        self._depth = 0
+        entries = os.listdir(folder) if folder else ()
+        self._names = {name for entry in entries if (name := entry.removesuffix(".py")).isidentifier()}
+        if folder:
+            importlib.invalidate_caches()
+
+    def __enter__(self) -> None:
+        if self.folder is None:
+            return
+        _lock.acquire()
+        self._depth += 1
+        if self._depth == 1:
+            self._hidden = self._take_out()
+            sys.modules.update(self._modules)
+            sys.path.insert(0, self.folder)
+            # Cached bytecode would hide an edit made within the same second.
+            self._caching, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+
+    def __exit__(self, *_: object) -> None:
+        if self.folder is None:
+            return
+        self._depth -= 1
+        if self._depth == 0:
+            sys.dont_write_bytecode = self._caching
+            sys.path.remove(self.folder)
+            self._modules = self._take_out()
+            sys.modules.update(self._hidden)
+        _lock.release()
+
+    def _take_out(self) -> dict[str, ModuleType]:
+        tops = tuple(
+            f"{name}." for name in self._names if name in sys.modules and is_local(sys.modules[name])
+        )
+        names = [name for name in list(sys.modules) if f"{name}.".startswith(tops)] if tops else []
+        return {name: sys.modules.pop(name) for name in names}
