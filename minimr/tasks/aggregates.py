@@ -1,0 +1,146 @@
+"""The built-in reducers, and a user's combiner in the same shape.
+
+Values are folded into states, states are merged in input order, and the last state is finished. Each method
+takes many keys at once, so that the common cases need no Python call for each key.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import ne
+from typing import Any
+
+from minimr.errors import JobFailed, brief
+from minimr.keys import Key, rank
+from minimr.tasks.sums import partial_sum, rounded
+from minimr.tasks.values import detach
+
+Groups = Sequence[Sequence[Any]]
+
+
+class Aggregate:
+    name: str
+    shrinks = True  # Whether folding in the maps leaves less to shuffle.
+    current_key: Key = None  # What a user's function is working on.
+
+    def fold(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
+        return self.merge(keys, groups)
+
+    def merge(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
+        raise NotImplementedError
+
+    def finish(self, states: list[Any]) -> list[Any]:
+        return states
+
+    def _each(self, function: Callable[[Any], Any], keys: Sequence[Key], groups: Groups) -> list[Any]:
+        results = []
+        for key, values in zip(keys, groups):
+            try:
+                results.append(function(values))
+            except (TypeError, ValueError, ArithmeticError) as error:
+                raise JobFailed(f"`reduce: {self.name}` fails on the key {brief(key)}: {error}.") from None
+        return results
+
+
+class Sum(Aggregate):
+    name = "sum"
+
+    def merge(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
+        if groups and type(groups[0][0]) is int:
+            try:
+                totals = list(map(sum, groups))
+                if set(map(type, totals)) == {int}:
+                    return totals
+            except (TypeError, ArithmeticError):
+                pass
+        return self._each(partial_sum, keys, groups)
+
+    def finish(self, states: list[Any]) -> list[Any]:
+        return states if set(map(type, states)) == {int} else list(map(rounded, states))
+
+
+class Count(Sum):
+    name = "count"
+
+    def fold(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
+        return list(map(len, groups))
+
+
+class Mean(Sum):
+    name = "mean"
+
+    def fold(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
+        return list(zip(self.merge(keys, groups), map(len, groups)))
+
+    def finish(self, states: list[Any]) -> list[Any]:
+        return [_divided(rounded(total), count) for total, count in states]
+
+
+def _divided(total: Any, count: int) -> Any:
+    return tuple(_divided(part, count) for part in total) if type(total) is tuple else total / count
+
+
+class Extreme(Aggregate):
+    def __init__(self, pick: Callable[..., Any]) -> None:
+        self.name = pick.__name__
+        self._pick = pick
+
+    def merge(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
+        if _partly_ordered(list(chain.from_iterable(groups))):
+            return self._each(self._pick_with_care, keys, groups)
+        return self._each(self._pick, keys, groups)
+
+    def _pick_with_care(self, values: Sequence[Any]) -> Any:
+        return self._pick(values, key=_comparable) if _partly_ordered(values) else self._pick(values)
+
+
+def _partly_ordered(values: Sequence[Any]) -> bool:
+    """Whether NaNs or sets would make `min` depend on the order of the values."""
+    kinds = set(map(type, values))
+    if kinds <= {int, str}:
+        return False
+    if any(issubclass(kind, (set, frozenset)) for kind in kinds) or any(map(ne, values, values)):
+        return True
+    if not any(issubclass(kind, (tuple, list)) for kind in kinds):
+        return False
+    return _partly_ordered(list(chain.from_iterable(v for v in values if isinstance(v, (tuple, list)))))
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return (*rank(()), *map(_comparable, value))
+    return rank(frozenset(value) if isinstance(value, set) else value)
+
+
+class Listing(Aggregate):
+    name = "list"
+    shrinks = False
+
+    def fold(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
+        return list(map(list, groups))
+
+    def merge(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
+        return list(map(list, map(chain.from_iterable, groups)))
+
+
+class Combiner(Aggregate):
+    name = "combiner"
+
+    def __init__(self, combine: Callable[[Key, Sequence[Any]], Any]) -> None:
+        self._combine = combine
+
+    def merge(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
+        states = []
+        for self.current_key, values in zip(keys, groups):
+            if len(values) == 1:
+                states.append(values[0])
+                continue
+            state = self._combine(self.current_key, tuple(values))
+            if hasattr(state, "gi_frame"):
+                raise JobFailed("The combine function must `return` one value, not `yield` it.")
+            states.append(detach(state)[0])
+        return states
+
+
+BUILT_IN: dict[str, Aggregate] = {
+    aggregate.name: aggregate for aggregate in (Sum(), Count(), Extreme(min), Extreme(max), Mean(), Listing())
+}

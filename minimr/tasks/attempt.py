@@ -1,0 +1,76 @@
+"""Running one attempt at a task, and wording its failure."""
+
+import os
+import time
+import traceback
+from contextlib import suppress
+from typing import NamedTuple
+
+import minimr
+from minimr.columns import MissingColumn
+from minimr.errors import InvalidJob, MinimrError, suggestion
+from minimr.shuffle.blobs import DataLost, Location
+from minimr.tasks.context import Outcome, Task, TaskContext
+
+_ENGINE = os.path.dirname(minimr.__file__) + os.sep
+
+
+class Failure(NamedTuple):
+    """An exception as text, since the exception itself might not survive pickling."""
+
+    message: str
+    traceback: str = ""
+    invalid_job: bool = False
+    lost_source: int | None = None  # Set if another task's output could not be read.
+
+
+def run_attempt(task: Task, context: TaskContext) -> Outcome:
+    """Runs the task. Its scratch file is left behind only if it succeeds."""
+    outcome = context.outcome
+    cpu = time.process_time()
+    unwanted = [context.private_file.path, context.file.path]
+    try:
+        with context.surroundings:
+            task.run(context)
+        unwanted.pop()
+    finally:
+        for close in context.closers:
+            with suppress(OSError):
+                close()
+        for path in unwanted:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+        outcome.seconds, outcome.cpu = context.elapsed(), time.process_time() - cpu
+    outcome.units = context.lease.close()
+    outcome.counters = context.surroundings.counters()
+    if context.file.size:
+        outcome.digest, outcome.location = context.file.digest, Location(context.site.host, context.file.path)
+    return outcome
+
+
+def failure_of(error: BaseException, subject: str = "") -> Failure:
+    if isinstance(error, DataLost):
+        return Failure("Its input in the scratch folder was damaged or missing.", lost_source=error.source)
+    place = f"\n  {subject}" if subject else ""
+    if isinstance(error, MinimrError):
+        return Failure(f"{error}{place}", invalid_job=isinstance(error, InvalidJob))
+    if isinstance(error, RuntimeError) and isinstance(error.__cause__, StopIteration):
+        error = error.__cause__
+    summary = traceback.TracebackException.from_exception(error)
+    if isinstance(error, MissingColumn):
+        name = str(error.args[0])
+        message = f"The record has no column {name!r}.{suggestion(name, map(str, error.known))}"
+    else:
+        message = "".join(summary.format_exception_only()).strip()
+    # A fault in the engine itself has no other frames, and keeps its own.
+    if any(not frame.filename.startswith(_ENGINE) for frame in summary.stack):
+        _drop_engine_frames(summary)
+        return Failure(message + place, "".join(summary.format()))
+    return Failure(message + place, "" if subject else "".join(summary.format()))
+
+
+def _drop_engine_frames(summary: traceback.TracebackException) -> None:
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_ENGINE)]
+    for earlier in (summary.__cause__, summary.__context__):
+        if earlier is not None:
+            _drop_engine_frames(earlier)

@@ -1,0 +1,116 @@
+"""What an attempt at a task has to work with, and what it reports."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from minimr.formats.writers import Part
+from minimr.keys import Key
+from minimr.record import BadRecordNote
+from minimr.shuffle.blobs import Blob, BlobReader, BlobWriter, Fetch, Location
+from minimr.shuffle.budget import Budget
+from minimr.shuffle.runs import Run
+from minimr.tasks.helpers import Surroundings
+from minimr.tasks.lease import Lease
+
+_PRIVATE_SOURCE = -1
+
+
+class Objects(NamedTuple):
+    """Records kept as Python objects in a scratch file. The index lists their blobs."""
+
+    source: int
+    index_blob: Blob
+    blobs: int
+    size: int
+    columns: tuple[str, ...] | None  # The keys of the records, if all were dicts.
+
+
+class Outcome:
+    """What an attempt did. Its size does not grow with the records."""
+
+    def __init__(self) -> None:
+        self.records_in = self.records_out = self.keys = self.bytes_spilled = self.units = 0
+        self.runs: list[Run] = []
+        self.fence: list[tuple[Key, float]] = []
+        self.heavy: list[tuple[Key, int]] = []  # Its heaviest keys, with their records before any combining.
+        self.watched: dict[int, int] = {}  # The records of each hot key that a reducer was asked to count.
+        self.key_kinds: dict[int, set[str]] = {}  # By part of a join key; -1 is the whole.
+        self.objects: Objects | None = None
+        self.part: Part | None = None
+        self.value: Any = None  # The answer of a task that plans or scans.
+        self.bad_records: list[BadRecordNote] = []
+        self.counters: dict[str, float] = {}
+        self.digest = 0  # Of its scratch file; 0 if it wrote none.
+        self.location: Location | None = None
+        # Times are seconds from the attempt's start.
+        self.phases: list[tuple[str, float]] = []
+        self.spills: list[float] = []
+        self.seconds = self.cpu = 0.0
+        self.peak_rss = 0
+
+
+class Site(NamedTuple):
+    """A worker's place in one job."""
+
+    host: str
+    scratch: str
+    budget: Budget
+    max_bad_records: int
+    fetch: Fetch | None = None
+    nodes: frozenset[str] = frozenset()  # The store nodes that are local to it.
+
+
+class TaskContext:
+    def __init__(
+        self,
+        site: Site,
+        work: int,
+        attempt: int,
+        lease: Lease,
+        locations: Mapping[int, Location],
+        cache: dict[str, Any],
+    ) -> None:
+        self.site = site
+        self.budget = site.budget
+        self.attempt = attempt
+        self.lease = lease
+        self.cache = cache  # Shared by the tasks of one stage on this worker.
+        self.outcome = Outcome()
+        self.surroundings = Surroundings()
+        self.file = BlobWriter(os.path.join(site.scratch, f"{attempt}"), work)
+        self.private_file = BlobWriter(f"{self.file.path}.private", _PRIVATE_SOURCE)
+        private = {_PRIVATE_SOURCE: Location(site.host, self.private_file.path)}
+        self.reader = BlobReader({**locations, **private}, site.host, site.fetch)
+        # Says what was being processed, should it fail.
+        self.subject: Callable[[], str] = str
+        self.closers: list[Callable[[], object]] = [self.file.close, self.private_file.close]
+        self._began = time.monotonic()
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def enter(self, phase: str) -> None:
+        phases = self.outcome.phases
+        if not phases or phases[-1][0] != phase:
+            phases.append((phase, self.elapsed()))
+
+    @contextmanager
+    def interlude(self, phase: str) -> Iterator[None]:
+        """A phase inside another, which is not about the current record."""
+        before, subject = self.outcome.phases[-1][0], self.subject
+        self.enter(phase)
+        self.subject = str
+        yield
+        self.subject = subject
+        self.enter(before)
+
+    def note_spill(self, size: int) -> None:
+        self.outcome.bytes_spilled += size
+        self.outcome.spills.append(self.elapsed())
+
+
+class Task(Protocol):
+    def run(self, context: TaskContext) -> None: ...

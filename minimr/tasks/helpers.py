@@ -1,0 +1,91 @@
+"""What users' functions may call while a task runs."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
+
+T = TypeVar("T")
+
+
+class Surroundings:
+    """What one attempt shows to, and collects from, users' functions."""
+
+    def __init__(self) -> None:
+        # One dict for each thread, since `+=` on a shared one can lose a count.
+        self.counts_by_thread: dict[int, dict[str, float]] = {}
+        self.file: str | None = None
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self)
+        _running.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        _running.remove(self)
+        _current.reset(self._token)
+
+    def counters(self) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for counts in list(self.counts_by_thread.values()):
+            for name, count in counts.items():
+                totals[name] = totals.get(name, 0) + count
+        return totals
+
+
+_current: ContextVar[Surroundings | None] = ContextVar("minimr_attempt", default=None)
+# For threads that a user's function starts, which inherit no context.
+_running: list[Surroundings] = []
+
+
+def _surroundings() -> Surroundings | None:
+    return _current.get() or (_running[-1] if _running else None)
+
+
+def increment(name: str, n: float = 1) -> None:
+    """Adds `n` to a counter of the running job. Outside a job, as in a unit test, it does nothing."""
+    if not isinstance(name, str):
+        raise TypeError(f"a counter's name is text, not {name!r}")
+    surroundings = _surroundings()
+    if surroundings:
+        counts = surroundings.counts_by_thread.setdefault(threading.get_ident(), {})
+        counts[name] = counts.get(name, 0) + n
+
+
+def current_file() -> str | None:
+    """The path of the file that the current record came from, if it came from one."""
+    surroundings = _surroundings()
+    return surroundings.file if surroundings else None
+
+
+class PerWorker(Generic[T]):
+    def __init__(self, factory: Callable[[], T], token: bytes) -> None:
+        self._factory = factory
+        self._token = token
+        self._built: list[T] = []
+        self._lock = threading.Lock()
+        _instances[token] = self
+
+    def __call__(self) -> T:
+        if not self._built:
+            with self._lock:
+                if not self._built:
+                    self._built.append(self._factory())
+        return self._built[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self._factory, self._token)
+
+
+_instances: "WeakValueDictionary[bytes, PerWorker[Any]]" = WeakValueDictionary()
+
+
+def _arrive(factory: Callable[[], T], token: bytes) -> PerWorker[T]:
+    # A warm worker still holds the previous job's functions, and with them what was built.
+    return _instances.get(token) or PerWorker(factory, token)
+
+
+def per_worker(factory: Callable[[], T]) -> Callable[[], T]:
+    """A function that calls `factory` on first use in each worker, and returns that result ever after."""
+    return PerWorker(factory, os.urandom(16))

@@ -1,0 +1,176 @@
+"""Tasks that join: a key range of both shuffled sides, or a split of one side with a copy of the other."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import length_hint
+from typing import NamedTuple
+
+from minimr.columns import rows_of
+from minimr.errors import brief
+from minimr.formats.batch import Split
+from minimr.keys import Key, NanKeys
+from minimr.shuffle.cursor import HIGHEST, LOWEST, RunCursor, Segment
+from minimr.shuffle.runs import Run
+from minimr.shuffle.slices import LoneKey, Slice, Stretch
+from minimr.shuffle.table import Column, concatenate
+from minimr.tasks.context import TaskContext
+from minimr.tasks.join_sides import Side
+from minimr.tasks.matching import FILTERS, KEEPS_UNMATCHED, LEFT, RIGHT, Joining, Matcher
+from minimr.tasks.sinks import Destination, Sink
+from minimr.tasks.walk import Step, rows_in, walk
+
+_MOST_ROWS = 4096
+
+Batches = Iterator[list[Column]]
+
+
+def _batch_rows(row_memory: float, context: TaskContext) -> int:
+    return max(1, min(_MOST_ROWS, int(context.budget.batch / max(row_memory, 1))))
+
+
+class JoinTask(NamedTuple):
+    stretches: Sequence[Stretch]
+    watched: Sequence[Key]
+    destination: Destination
+    joining: Joining
+    in_order: bool
+
+    def run(self, context: TaskContext) -> None:
+        sink = self.destination.open(context)
+        outcome = context.outcome
+        for step in walk(self.stretches, self.watched, context):
+            context.enter("join")
+            if isinstance(step.data, LoneKey):
+                keys = int(step.data.first_piece)
+                size, batches = self._join_lone_key(step.data, context)
+            else:
+                keys = len(set(chain.from_iterable(table.keys for side in step.data.sides for table in side)))
+                size, batches = self._join_slice(step.data, context)
+            # A slice that yields no rows is still one unit, so that exactly one task counts its input.
+            if not size:
+                context.lease.claim(step.place(1), 1)
+            self._deliver(step, size, batches, sink, context)
+            if context.lease.opens(step.block) and context.lease.covers(step.block):
+                outcome.keys += keys
+                outcome.records_in += rows_in(step.data)
+            if sink.full:
+                break
+        context.lease.close()
+        sink.close()
+
+    def _join_slice(self, data: Slice, context: TaskContext) -> tuple[int, Batches]:
+        sides = [concatenate(tables, width) for tables, width in zip(data.sides, self.joining.widths)]
+        smaller = LEFT if len(sides[LEFT][0]) <= len(sides[RIGHT][0]) else RIGHT
+        build = RIGHT if self.joining.how in FILTERS else smaller
+        matcher = Matcher(self.joining, build, *sides[build])
+        keys, columns = sides[1 - build]
+        pairs = matcher.pairs(keys, self.in_order)
+        return pairs.size, matcher.rows(pairs, columns, _batch_rows(data.row_memory, context))
+
+    def _join_lone_key(self, data: LoneKey, context: TaskContext) -> tuple[int, Batches]:
+        how = self.joining.how
+        rows = [sum(segment.rows for segment in side) for side in data.sides]
+        # Every piece has the copied side's rows, so only the first may pass them on without a partner.
+        ours = [data.cut_side in (None, side) or data.first_piece for side in (LEFT, RIGHT)]
+        if how in FILTERS:
+            if ours[LEFT] and bool(data.totals[RIGHT]) == (how == "semi"):
+                return rows[LEFT], self._alone(LEFT, data.sides[LEFT])
+        elif all(data.totals):
+            return rows[LEFT] * rows[RIGHT], self._product(data.sides, rows, context)
+        else:
+            side = LEFT if data.totals[LEFT] else RIGHT
+            if ours[side] and KEEPS_UNMATCHED[how][side]:
+                return rows[side], self._alone(side, data.sides[side])
+        return 0, iter(())
+
+    def _alone(self, side: int, segments: Sequence[Segment]) -> Batches:
+        for segment in segments:
+            present, absent = segment.load().columns, [[None] * segment.rows] * self.joining.widths[1 - side]
+            yield self.joining.output(*((present, absent) if side == LEFT else (absent, present)))
+
+    def _product(self, sides: Sequence[Sequence[Segment]], rows: list[int], context: TaskContext) -> Batches:
+        """Holds a slice's worth of the smaller side at a time, and streams the larger past it."""
+        build = LEFT if rows[LEFT] <= rows[RIGHT] else RIGHT
+        batch = _batch_rows(max(segment.row_memory for side in sides for segment in side), context)
+        for block in _blocks(sides[build], context.budget.slice):
+            keys, columns = concatenate((segment.load() for segment in block), self.joining.widths[build])
+            matcher = Matcher(self.joining._replace(how="inner"), build, [0] * len(keys), columns)
+            for segment in sides[1 - build]:
+                yield from matcher.rows(matcher.pairs([0] * segment.rows), segment.load().columns, batch)
+
+    def _deliver(self, step: Step, size: int, batches: Batches, sink: Sink, context: TaskContext) -> None:
+        lease, names = context.lease, self.joining.names
+        first = 0
+        for columns in batches:
+            place, count = step.place(size, first), len(columns[0])
+            if sink.full or not lease.covers(step.block, first):
+                break
+            if not sink.calls_user_code:
+                if ours := lease.claim(place, count):
+                    sink.write_columns(names, [column[ours.start : ours.stop] for column in columns])
+            elif (step.block, first + count) > lease.start:
+                rows = list(rows_of(names, zip(*columns)))
+                context.subject = lambda: _describe_row(rows[lease.next_ordinal() - 1 - first])  # noqa: B023
+                for leased in lease.iterate(place, rows):
+                    sink.feed(leased)
+                context.subject = str
+            first += count
+
+
+def _describe_row(row: object) -> str:
+    return f"on the joined row {brief(row, 400)}"
+
+
+def _blocks(segments: Sequence[Segment], memory: float) -> Iterator[list[Segment]]:
+    block: list[Segment] = []
+    filled = 0.0
+    for segment in segments:
+        block.append(segment)
+        filled += segment.rows * segment.row_memory
+        if filled >= memory:
+            yield block
+            block, filled = [], 0
+    if block:
+        yield block
+
+
+class BroadcastJoinTask(NamedTuple):
+    split: Split
+    side: Side
+    copied: Sequence[Run]
+    destination: Destination
+    joining: Joining
+
+    def run(self, context: TaskContext) -> None:
+        if "matcher" not in context.cache:
+            context.enter("shuffle")
+            context.cache["matcher"] = self._index_copy(context)
+        matcher, nans, row_memory = context.cache["matcher"]
+        context.enter("join")
+        sink = self.destination.open(context)
+        batch = _batch_rows(row_memory, context)
+        for keys, columns in self.side.read(self.split, context, nans):
+            for joined in matcher.rows(matcher.pairs(keys), columns, batch):
+                self._deliver(joined, sink, context)
+            if sink.full:
+                context.outcome.records_in = context.lease.close()
+                break
+        sink.close()
+
+    def _index_copy(self, context: TaskContext) -> tuple[Matcher, NanKeys, float]:
+        nans, side = NanKeys(), 1 - self.side.number
+        cursors = [RunCursor(context.reader, run, 0, LOWEST, HIGHEST, nans) for run in self.copied]
+        tables = (table for cursor in cursors for _, table in cursor.take(LOWEST, HIGHEST))
+        matcher = Matcher(self.joining, side, *concatenate(tables, self.joining.widths[side]))
+        widest = max((c.memory(chunk) / chunk.rows for c in cursors for chunk in c.chunks), default=1)
+        return matcher, nans, widest
+
+    def _deliver(self, columns: list[Column], sink: Sink, context: TaskContext) -> None:
+        if not sink.calls_user_code:
+            sink.write_columns(self.joining.names, columns)
+            return
+        rows = list(rows_of(self.joining.names, zip(*columns)))
+        remaining = iter(rows)
+        context.subject = lambda: _describe_row(rows[-1 - length_hint(remaining)])
+        sink.feed(remaining)
+        context.subject = str

@@ -1,0 +1,115 @@
+"""Reading one side of a join as keys and columns, and shuffling it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+from minimr.columns import columns_of
+from minimr.formats.batch import Batch, Split
+from minimr.keys import KINDS, PLAIN_TYPES, Key, NanKeys, rank
+from minimr.shuffle.table import Column
+from minimr.tasks.buffers import Routing, RowBuffer
+from minimr.tasks.calls import Function
+from minimr.tasks.context import TaskContext
+from minimr.tasks.map import describe_record, leased_batches
+
+# By side, the key of all rows whose key is null. No other key can equal either, so they match nothing, and
+# are cut like any hot key.
+NULL_KEYS = (None, (None,))
+_STRIDE_SECONDS = 0.02
+
+
+class Side(NamedTuple):
+    number: int
+    key: tuple[str, ...] | Function
+    columns: tuple[str, ...]  # Those that the output needs.
+    where: Function | None
+    keeps_unmatched: bool
+
+    def read(
+        self, split: Split, context: TaskContext, nans: NanKeys
+    ) -> Iterator[tuple[Column, list[Column]]]:
+        """Keys and columns, in strides that stay short enough for the rest to be taken over."""
+        key_columns = () if callable(self.key) else self.key
+        needed = tuple(dict.fromkeys(key_columns + self.columns))
+        by_record = self.where is not None or callable(self.key)
+        stride = 1
+        for batch in leased_batches(split, context, None if by_record else needed):
+            while ours := context.lease.claim(batch.place, batch.size, stride):
+                began = time.monotonic()
+                if by_record:
+                    records, keys = self._records(batch, ours, context)
+                    data = columns_of(records, needed)
+                else:
+                    whole = len(ours) == batch.size
+                    data = batch.data if whole else [column[ours.start : ours.stop] for column in batch.data]
+                named = dict(zip(needed, data))
+                if key_columns:
+                    parts = [named[name] for name in key_columns]
+                    keys = parts[0] if len(parts) == 1 else list(zip(*parts))
+                if keys:
+                    yield self._checked(keys, [named[name] for name in self.columns], context, nans)
+                slow = time.monotonic() - began > _STRIDE_SECONDS
+                stride = max(len(ours) // 2, 1) if slow else min(4 * stride, 1 << 20)
+        context.outcome.records_in = context.lease.close() - len(context.outcome.bad_records)
+
+    def _records(self, batch: Batch, ours: range, context: TaskContext) -> tuple[list[Any], list[Key]]:
+        where, key = self.where, self.key if callable(self.key) else None
+        records, keys = [], []
+        position = ours.start
+        context.subject = lambda: describe_record(batch, position)
+        for position in ours:
+            record = batch.data[position]
+            if where is None or where(record):
+                records.append(record)
+                if key:
+                    keys.append(key(record))
+        context.subject = str
+        return records, keys
+
+    def _checked(
+        self, keys: Column, columns: list[Column], context: TaskContext, nans: NanKeys
+    ) -> tuple[Column, list[Column]]:
+        types = set(map(type, keys))
+        present = keys
+        # A null is falsy, or inside a tuple, so most batches need no closer look.
+        if not all(keys) or not (types <= PLAIN_TYPES or (types == {tuple} and all(map(all, keys)))):
+            real = [not _is_null(key) for key in keys]
+            present = list(compress(keys, real))
+            types = set(map(type, present))
+            if self.keeps_unmatched:
+                keys = [key if is_real else NULL_KEYS[self.number] for key, is_real in zip(keys, real)]
+            else:
+                keys, columns = present, [list(compress(column, real)) for column in columns]
+        _note_kinds(-1, present, types, context)
+        if types == {tuple}:
+            for number, part in enumerate(zip(*present)):
+                _note_kinds(number, part, set(map(type, part)), context)
+        return keys if types <= PLAIN_TYPES else nans.unify_all(list(keys)), columns
+
+
+def _is_null(key: Key) -> bool:
+    parts = key if isinstance(key, tuple) else (key,)
+    return any(part is None or (type(part) is str and not part) for part in parts)
+
+
+def _note_kinds(part: int, keys: Sequence[Key], types: set[type], context: TaskContext) -> None:
+    """Notes which kinds of key there are, for telling when two sides cannot match."""
+    for kind in types:
+        name = KINDS[rank(next(key for key in keys if type(key) is kind))[0]]
+        context.outcome.key_kinds.setdefault(part, set()).add("number" if name == "NaN" else name)
+
+
+class SideMapTask(NamedTuple):
+    split: Split
+    side: Side
+    routing: Routing | None
+
+    def run(self, context: TaskContext) -> None:
+        context.enter("map")
+        buffer = RowBuffer(context, self.routing, context.file, len(self.side.columns))
+        for keys, columns in self.side.read(self.split, context, buffer.nans):
+            buffer.add(keys, columns)
+        buffer.close()
+        context.outcome.records_out = sum(run.rows for run in buffer.runs)

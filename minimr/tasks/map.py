@@ -1,0 +1,104 @@
+"""Tasks that read a split."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from minimr.errors import JobFailed, brief
+from minimr.formats.batch import BadRecord, Batch, Split
+from minimr.formats.files import InputFile, scan_boundaries
+from minimr.record import BadRecordNote
+from minimr.tasks.calls import Function, kept
+from minimr.tasks.context import TaskContext
+from minimr.tasks.objects import StepSplit
+from minimr.tasks.sinks import Destination, columns_seen
+
+
+def leased_batches(split: Split, context: TaskContext, columns: Sequence[str] | None) -> Iterator[Batch]:
+    """The batches that reach into the attempt's lease. Bad records are counted and left out."""
+    if isinstance(split, StepSplit):
+        split = split._replace(reader=context.reader)
+    lease = context.lease
+    for item in split.read(lease.start[0], columns):
+        if not lease.covers(item.place.block, item.place.first):
+            return
+        if isinstance(item, BadRecord):
+            if lease.claim(item.place, 1):
+                _skip(item, context)
+        else:
+            context.surroundings.file = item.path
+            yield item
+            context.subject = str
+            if not lease.covers(item.place.block, item.place.first + item.size):
+                return
+
+
+def _skip(bad: BadRecord, context: TaskContext) -> None:
+    notes = context.outcome.bad_records
+    notes.append(BadRecordNote(file=bad.path, line=bad.line_of(), cause=bad.cause, text=bad.text))
+    if len(notes) > context.site.max_bad_records:
+        raise JobFailed(too_many_bad_records(notes[-1], context.site.max_bad_records))
+
+
+def too_many_bad_records(note: BadRecordNote, allowed: int) -> str:
+    advice = f"That is more than `max_bad_records` allows ({allowed})."
+    if not allowed:
+        advice = "To skip such records, set `max_bad_records`."
+    line = f", line {note['line']}" if note["line"] else ""
+    return f"{note['file']}{line}: {note['cause']}\n  record: {brief(note['text'])}\n  {advice}"
+
+
+def describe_record(batch: Batch, position: int) -> str:
+    line = batch.line_of(position) if batch.line_of else None
+    place = (f"in {batch.path}" + (f", line {line}" if line else "") + ", ") if batch.path else ""
+    return f"{place}on the record {brief(batch.data[position], 400)}"
+
+
+def leased_records(batch: Batch, context: TaskContext) -> Iterator[Iterator[Any]]:
+    """The lease's iterators over a batch of records. An error names the record last given."""
+    context.subject = partial(_describe_current, batch, context)
+    return context.lease.iterate(batch.place, batch.data)
+
+
+def _describe_current(batch: Batch, context: TaskContext) -> str:
+    return describe_record(batch, context.lease.next_ordinal() - 1 - batch.place.first)
+
+
+class MapTask(NamedTuple):
+    split: Split
+    where: Function | None
+    destination: Destination
+
+    def run(self, context: TaskContext) -> None:
+        context.enter("map")
+        sink = self.destination.open(context)
+        for batch in leased_batches(self.split, context, None):
+            for records in leased_records(batch, context):
+                sink.feed(kept(self.where, records) if self.where else records)
+            if sink.full:
+                break
+        context.outcome.records_in = context.lease.close() - len(context.outcome.bad_records)
+        sink.close()
+
+
+class BoundaryScan(NamedTuple):
+    file: InputFile
+    split_size: int
+
+    def run(self, context: TaskContext) -> None:
+        context.enter("scan")
+        context.outcome.value = scan_boundaries(self.file, self.split_size)
+
+
+class ColumnScan(NamedTuple):
+    """Finds the columns of a join side whose format has no header."""
+
+    split: Split
+
+    def run(self, context: TaskContext) -> None:
+        context.enter("scan")
+        columns: dict[str, None] | None = {}
+        for batch in self.split.read(0, None):
+            if isinstance(batch, Batch) and (columns := columns_seen(columns, batch.data)) is None:
+                break
+        context.outcome.value = None if columns is None else tuple(columns)

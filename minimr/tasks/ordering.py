@@ -1,0 +1,36 @@
+"""`order_by` as a key under which a record is shuffled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from minimr.columns import Row
+from minimr.errors import JobFailed, brief
+from minimr.keys import Key, descending
+
+
+class OrderKey:
+    def __init__(self, terms: Sequence[str]) -> None:
+        self._terms: list[tuple[str, bool]] = []  # A column or tuple position, and whether it descends.
+        for term in map(str.strip, terms):
+            name, _, direction = term.rpartition(" ")
+            directed = bool(name) and direction.lower() in ("asc", "desc")
+            self._terms.append((name.strip(), direction.lower() == "desc") if directed else (term, False))
+
+    def __call__(self, record: Any) -> Key:
+        return tuple(
+            [descending(_field(record, n)) if down else _field(record, n) for n, down in self._terms]
+        )
+
+
+def _field(record: Any, name: str) -> Any:
+    if isinstance(record, dict):
+        return record[name] if name in record else Row(record)[name]
+    try:
+        if not name.removeprefix("-").isdecimal():
+            return getattr(record, name)
+        return (record if isinstance(record, (tuple, list)) else (record,))[int(name)]
+    except (AttributeError, IndexError):
+        raise JobFailed(
+            f"`order_by` names {name!r}, which the record {brief(record)} does not have. "
+            "Order dicts by column, and tuples by position from 0."
+        ) from None

@@ -1,0 +1,79 @@
+"""Holding on to what a user's function yields: a copy that it cannot change later, and its size."""
+
+import pickle
+from collections.abc import Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from operator import length_hint
+from sys import getsizeof
+from typing import Any
+
+from minimr.columns import Row
+from minimr.shuffle.codec import dumps
+
+FIXED_SIZE_TYPES = frozenset({int, float, bool, type(None), date, datetime, time, timedelta})
+FIXED_SIZE = 40  # With the list slot that points to it.
+_ATOMS = FIXED_SIZE_TYPES | {str, bytes, Decimal}
+_are_atoms = _ATOMS.issuperset
+
+
+def detach(value: Any) -> tuple[Any, int]:
+    """`value` or a copy of it that nobody else can change, and roughly its bytes in memory."""
+    kind = type(value)
+    if kind is tuple:
+        if _are_atoms(map(type, value)):
+            return value, _flat_size(value)
+    elif kind in _ATOMS:
+        return value, value.__sizeof__() + 16
+    elif (kind is dict or kind is Row) and _are_atoms(map(type, value.values())):
+        return kind(value), _flat_size(value.values()) + value.__sizeof__()
+    try:
+        return _detach_nested(value)
+    except RecursionError:
+        return _detach_object(value)
+
+
+def _flat_size(atoms: Any) -> int:
+    characters = sum(map(length_hint, atoms))
+    # A character takes one to four bytes, which is worth finding out only for long text.
+    return 56 + 64 * len(atoms) + (characters if characters < 256 else sum(map(getsizeof, atoms)))
+
+
+def _detach_nested(value: Any) -> tuple[Any, int]:
+    kind = type(value)
+    if kind in (list, tuple, set, frozenset):
+        if _are_atoms(map(type, value)):
+            return kind(value), _flat_size(value) + value.__sizeof__()
+        items, sizes = zip(*[_detach_nested(item) for item in value])
+        return kind(items), sum(sizes) + value.__sizeof__()
+    if kind in (dict, Row):
+        fields, size = _detach_nested(list(value.values()))
+        return kind(zip(value, fields)), size + value.__sizeof__() + _flat_size(value)
+    if kind in _ATOMS or isinstance(value, Enum):
+        return value, getsizeof(value) + 8
+    frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    fields = value if isinstance(value, tuple) else None
+    if frozen:
+        fields = [getattr(value, name, None) for name in kind.__dataclass_fields__]
+    if fields is not None and _are_atoms(map(type, fields)):
+        return value, _flat_size(fields) + 100
+    return _detach_object(value)
+
+
+def _detach_object(value: Any) -> tuple[Any, int]:
+    data = dumps(value)
+    copy = pickle.loads(data)
+    # Arrays know their size; other objects take several times their pickle.
+    return copy, 200 + len(data) * (1 if hasattr(value, "nbytes") else 6)
+
+
+def column_memory(column: Sequence[Any]) -> int:
+    try:
+        return "".join(column).__sizeof__() + 64 * len(column)
+    except TypeError:
+        if FIXED_SIZE_TYPES.issuperset(map(type, column)):
+            return FIXED_SIZE * len(column)
+        if _are_atoms(map(type, column)):
+            return sum(map(getsizeof, column)) + 16 * len(column)
+        return sum(detach(value)[1] for value in column)
