@@ -1,0 +1,66 @@
+"""A MapReduce engine for ordinary Python functions.
+
+>>> import minimr
+>>> job = minimr.Job(input=minimr.records("abca"), map=lambda letter: [(letter, 1)], reduce=sum)
+>>> dict(minimr.run(job))
+{'a': 2, 'b': 1, 'c': 1}
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from minimr.errors import InvalidJob, JobFailed, MinimrError
+from minimr.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from minimr.engine import Engine, run
+    from minimr.job.job import Job
+    from minimr.job.records import records
+    from minimr.plugins import partitioner, placement
+    from minimr.result import Result
+    from minimr.store import Store
+    from minimr.tasks.helpers import current_file, increment, per_worker
+
+__all__ = [
+    "Engine",
+    "InvalidJob",
+    "Job",
+    "JobFailed",
+    "MinimrError",
+    "Result",
+    "Store",
+    "__version__",
+    "current_file",
+    "increment",
+    "partitioner",
+    "per_worker",
+    "placement",
+    "records",
+    "run",
+]
+
+# Loaded on first use, because every worker imports this package and needs little of it.
+_HOMES = {
+    "Engine": "engine",
+    "Job": "job.job",
+    "Result": "result",
+    "Store": "store",
+    "current_file": "tasks.helpers",
+    "increment": "tasks.helpers",
+    "partitioner": "plugins",
+    "per_worker": "tasks.helpers",
+    "placement": "plugins",
+    "records": "job.records",
+    "run": "engine",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'minimr' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"minimr.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from minimr.cli import main
+
+sys.exit(main())

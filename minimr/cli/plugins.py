@@ -1,0 +1,22 @@
+"""`minimr plugins`."""
+
+import argparse
+
+from minimr.errors import InvalidJob
+from minimr.plugins import PARTITIONERS, PLACEMENTS, installed, load_object
+from minimr.terminal import inert
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    for group in (PARTITIONERS, PLACEMENTS):
+        print(f"{group.removeprefix('minimr.').capitalize()} (entry-point group {group})")
+        for name, reference in installed(group).items():
+            try:
+                summary = (load_object(reference).__doc__ or reference).strip().partition("\n")[0]
+            except InvalidJob as error:
+                summary = f"Broken. {error}"
+            print(inert(f"  {name:<10} {summary}"))

@@ -1,0 +1,75 @@
+"""`minimr run`."""
+
+import argparse
+import os
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from minimr.engine import Engine
+from minimr.errors import InvalidJob
+from minimr.job.document import read_document, read_value
+from minimr.job.job import Job
+from minimr.job.spec import SETTINGS
+
+if TYPE_CHECKING:
+    from minimr.result import Result
+
+_FLAGS = ("workers", "reducers", "partitioner", "output", "overwrite", "cluster", "config")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("job", metavar="JOB.yaml")
+    add("--workers", metavar="N", help="worker processes; 0 runs in this process (default: usable cores)")
+    add("--reducers", metavar="N", help="key ranges in the plan (default: from the data and workers)")
+    add("--partitioner", metavar="P", help="auto, hash, greedy, skd, an installed name or module:Class")
+    add("--output", metavar="PATH", help="a folder, or one file such as top.csv")
+    add("--overwrite", action="store_true", default=None, help="replace an existing output")
+    add("--cluster", metavar="ADDRESS", help="a Dask scheduler, such as tcp://scheduler:8786")
+    add("--config", metavar="FILE", help="settings that apply where the job file has none")
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="any key, such as memory=256MB")
+    add("--quiet", action="store_true", help="show no progress or summary")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    document = read_document(arguments.job)
+    settings: dict[str, Any] = {}
+    for assignment in arguments.set:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InvalidJob(f"--set takes KEY=VALUE, not {assignment!r}.")
+        path = key.strip().split(".")
+        value = read_value(path[-1], text)
+        if path in (["input"], ["input", "path"], ["output", "path"]) and isinstance(value, str):
+            value = value if value.startswith(("step:", "store:")) else os.path.abspath(value)
+        _assign(
+            settings if len(path) == 1 and path[0] in (*SETTINGS, "output") else document.keys, path, value
+        )
+    settings |= {flag: value for flag in _FLAGS if (value := getattr(arguments, flag)) is not None}
+    # Standard output is for the records alone, whatever users' code prints.
+    with redirect_stdout(sys.stderr), Engine() as engine:
+        result = engine.run(Job.from_document(document), **settings)
+    if "output" not in result.record:
+        _print_records(result)
+
+
+def _assign(keys: Any, path: list[str], value: Any) -> None:
+    try:
+        for key in path[:-1]:
+            inner = keys[int(key)] if isinstance(keys, list) else keys.setdefault(key, {})
+            if isinstance(inner, str):
+                inner = keys[key] = {"name" if key == "partitioner" else "path": inner}
+            keys = inner
+        keys[path[-1]] = value
+    except (ValueError, IndexError, TypeError, AttributeError):
+        raise InvalidJob(f"--set cannot reach {'.'.join(path)} in this job.") from None
+
+
+def _print_records(result: "Result") -> None:
+    from minimr.formats.writers import Writer
+
+    writer = Writer(sys.stdout.buffer, "tsv", result.columns)
+    for batch in result.batches():
+        writer.write(batch)
+    writer.finish("")

@@ -1,0 +1,143 @@
+"""From the maps' runs to each reducer's share of them, by whichever route the partitioner allows."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple, cast
+
+from minimr.errors import JobFailed
+from minimr.flow.stages import Assignment, Done, Flow, Stage, StepScope
+from minimr.keys import Key, rank
+from minimr.plugins import PAST_KEY, Cut, Load, LoadPartitioner, Partitioner, RangePlan
+from minimr.shuffle.codec import dumps
+from minimr.shuffle.runs import Run
+from minimr.shuffle.slices import Stretch
+from minimr.tasks.buffers import Routing
+from minimr.tasks.planning import Planned, PlanTask, RouteTask, SurveyTask
+
+Sides = Sequence[Sequence[Run]]
+
+_LOADS_PER_REDUCER = 200
+_MOST_LOADS = 50_000
+
+
+class Shares(NamedTuple):
+    stretches: list[list[Stretch]]  # By reducer.
+    needs: tuple[int, ...]
+    plan_bytes: int
+    cut_keys: Sequence[Key] = ()
+    weights: Sequence[float] | None = None
+    divisible: bool = False
+
+    def weight(self, reducer: int) -> float:
+        return self.weights[reducer] if self.weights else 1
+
+
+class Shuffling:
+    """One shuffle, from before its maps until its reducers are assigned."""
+
+    def __init__(self, scope: StepScope, partitioner: Partitioner, reducers: int | None, size: int) -> None:
+        self.scope = scope
+        self.partitioner = partitioner
+        self._reducers = reducers
+        self.routing: Routing | None = None
+        if not getattr(partitioner, "needs_sizes", True):
+            count = reducers or scope.sizing.reducers_for(size)
+            self.routing = Routing(partitioner.plan([], count), count)
+
+    @property
+    def plans_by_load(self) -> bool:
+        return self.routing is None and hasattr(self.partitioner, "plan_loads")
+
+    def reducers(self, maps: Sequence[Done]) -> int:
+        return self._reducers or self.scope.sizing.reducers_for(sum(r.size for d in maps for r in d.runs))
+
+    def share(self, maps: Sequence[Done], in_order: bool, how: str | None, cuttable: bool) -> Flow[Shares]:
+        """`maps` has one entry for each side."""
+        if self.routing:
+            return _routed([done.runs for done in maps], self.routing.reducers, _stages(maps), self.routing)
+        if self.plans_by_load:
+            return self.by_load((yield from self.survey(maps, how, cuttable)), maps, in_order)
+        return (yield from self._by_sizes(maps, in_order))
+
+    def survey(self, maps: Sequence[Done], how: str | None, cuttable: bool) -> Flow[list[Load]]:
+        sides, reducers = [done.runs for done in maps], self.reducers(maps)
+        records = sum(run.rows for runs in sides for run in runs)
+        if reducers == 1 or not records:
+            return []
+        loads = max(min(_LOADS_PER_REDUCER * reducers, _MOST_LOADS), 8 * reducers)
+        parts = min(self.scope.sizing.workers, 1 + records // 20_000)
+        tasks = [
+            Assignment(SurveyTask(Stretch(sides, low, high), how, cuttable, records, loads))
+            for low, high in pairwise([None, *_rough_cuts(maps, parts), None])
+        ]
+        done = yield Stage(self.scope.number, "plan", tasks, _stages(maps))
+        return [load for outcome in done.outcomes for load in outcome.value]
+
+    def plan_loads(self, loads: Sequence[Load], reducers: int, in_order: bool) -> RangePlan:
+        return cast(LoadPartitioner, self.partitioner).plan_loads(loads, reducers, in_order=in_order)
+
+    def by_load(self, loads: Sequence[Load], maps: Sequence[Done], in_order: bool) -> Shares:
+        reducers = self.reducers(maps)
+        plan = self.plan_loads(loads, reducers, in_order)
+        shares = _ranged(plan, [done.runs for done in maps], reducers, _stages(maps), in_order)
+        # A key that cannot be cut sets the floor, so its reducer must start first.
+        weights = [0.0] * reducers
+        for load in loads:
+            if load.single and load.rows < 2:
+                reducer = plan.reducer_for(load.key)
+                weights[reducer] = max(weights[reducer], load.work)
+        mean = sum(load.work for load in loads) / reducers
+        return shares._replace(weights=[max(weight, mean / 2, 1) for weight in weights], divisible=True)
+
+    def _by_sizes(self, maps: Sequence[Done], in_order: bool) -> Flow[Shares]:
+        sides, reducers = [done.runs for done in maps], self.reducers(maps)
+        task = PlanTask(Stretch(sides), self.partitioner, reducers)
+        planning = yield Stage(self.scope.number, "plan", [Assignment(task)], _stages(maps))
+        planned: Planned = planning.outcomes[0].value
+        if planned.ranges and not cut_keys(planned.ranges):
+            return _ranged(planned.ranges, sides, reducers, _stages(maps), in_order)
+        if in_order:
+            raise JobFailed("`sort: true` needs a partitioner whose plan is a `RangePlan` of whole keys.")
+        inputs = [(side, o.runs) for side, done in enumerate(maps) for o in done.outcomes if o.runs]
+        tasks = [Assignment(RouteTask(runs, planned, reducers)) for _, runs in inputs]
+        routed = yield Stage(self.scope.number, "route", tasks, (*_stages(maps), planning.stage))
+        sides = [[] for _ in maps]
+        for (side, _), outcome in zip(inputs, routed.outcomes):
+            sides[side] += outcome.runs
+        return _routed(sides, reducers, (routed.stage,), None)._replace(plan_bytes=planned.size)
+
+
+def _stages(maps: Sequence[Done]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(done.stage for done in maps))
+
+
+def _routed(sides: Sides, reducers: int, needs: tuple[int, ...], routing: Routing | None) -> Shares:
+    stretches = [[Stretch(sides, partition=reducer)] for reducer in range(reducers)]
+    return Shares(stretches, needs, len(dumps(routing.plan)) if routing else 0)
+
+
+def _ranged(plan: RangePlan, sides: Sides, reducers: int, needs: tuple[int, ...], in_order: bool) -> Shares:
+    places = [(rank(cut.key), cut.row) for cut in plan.cuts]
+    if places != sorted(places) or len(plan.owners) != len(places) + 1:
+        raise JobFailed("The partitioner's cuts must ascend, with one owner for each range between them.")
+    if not set(plan.owners) <= set(range(reducers)) or (in_order and plan.owners != sorted(plan.owners)):
+        raise JobFailed(
+            f"The partitioner's owners must be 0 to {reducers - 1}, and ascend for sorted output."
+        )
+    stretches: list[list[Stretch]] = [[] for _ in range(reducers)]
+    for owner, (low, high) in zip(plan.owners, pairwise([None, *plan.cuts, None])):
+        stretches[owner].append(Stretch(sides, low, high))
+    return Shares(stretches, needs, len(dumps(plan)), cut_keys(plan))
+
+
+def cut_keys(plan: RangePlan) -> list[Key]:
+    return [cut.key for cut in plan.cuts if 0 < cut.row < PAST_KEY]
+
+
+def _rough_cuts(maps: Sequence[Done], parts: int) -> list[Cut]:
+    posts = [post for done in maps for outcome in done.outcomes for post in outcome.fence]
+    posts.sort(key=lambda post: rank(post[0]))
+    totals = list(accumulate(rows for _, rows in posts))
+    keys = [posts[bisect_left(totals, totals[-1] * part / parts)][0] for part in range(1, parts)]
+    return [Cut(key) for key in {rank(key): key for key in keys}.values()]

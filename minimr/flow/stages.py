@@ -1,0 +1,76 @@
+"""The terms between a flow and the master."""
+
+from collections.abc import Generator, Sequence
+from math import ceil
+from typing import NamedTuple, TypeVar
+
+from minimr.record import StepRecord
+from minimr.shuffle.budget import Budget
+from minimr.shuffle.runs import Run
+from minimr.tasks.context import Outcome, Task
+
+T = TypeVar("T")
+
+_LARGEST_SPLIT = 128_000_000
+_SMALLEST_SPLIT = 256_000
+_LARGEST_RANGE = 128_000_000
+
+
+class Assignment(NamedTuple):
+    task: Task
+    weight: float = 1  # Its share of the stage's work. The heaviest reducers start first.
+    label: str | None = None  # What a map reads.
+    size: int | None = None
+    homes: tuple[str, ...] = ()  # The store nodes that hold its block.
+
+
+class Stage(NamedTuple):
+    step: int
+    kind: str
+    assignments: Sequence[Assignment]
+    needs: tuple[int, ...] = ()  # The stages whose scratch files its tasks read.
+    divisible: bool = False  # Whether an idle worker may take over a task's tail.
+    first_index: int = 0
+
+
+class Done(NamedTuple):
+    stage: int
+    # In input order, each with the number of its assignment. A takeover makes two of one number.
+    results: Sequence[tuple[int, Outcome]]
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for _, outcome in self.results]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for outcome in self.outcomes for run in outcome.runs]
+
+
+Flow = Generator[Stage, Done, T]
+
+
+class Sizing(NamedTuple):
+    """How finely to divide work."""
+
+    workers: int
+    budget: Budget
+    split_size: int | None
+
+    def split_for(self, size: int) -> int:
+        # Few large splits make few runs to merge. Takeovers even out their ends.
+        return self.split_size or max(ceil(size / self._shares(size, _LARGEST_SPLIT)), _SMALLEST_SPLIT)
+
+    def reducers_for(self, size: int) -> int:
+        return self.workers if size < 1_000_000 else min(self._shares(size, _LARGEST_RANGE), 100_000)
+
+    def _shares(self, size: int, largest: int) -> int:
+        return self.workers * max(2, ceil(size / largest / self.workers))
+
+
+class StepScope(NamedTuple):
+    """What every part of one step's flow needs."""
+
+    number: int
+    sizing: Sizing
+    notes: StepRecord

@@ -1,0 +1,41 @@
+"""What a run gives back."""
+
+import pickle
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from minimr.formats.batch import Batch
+from minimr.formats.files import find_files, inspect_files, plan_splits
+from minimr.formats.options import ReadOptions
+from minimr.job.project import Project
+from minimr.runtime.run import Completed
+
+
+class Result:
+    """Iterates lazily over the output records, as often as needed."""
+
+    def __init__(self, completed: Completed, project: Project) -> None:
+        self.record = completed.record
+        self.counters = completed.record["counters"]
+        self.columns = completed.columns
+        self._spool = completed.records
+        self._project = project
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self.batches())
+
+    def batches(self) -> Iterator[list[Any]]:
+        """The records, a list at a time."""
+        if self._spool is None:
+            files = inspect_files(find_files([self.record["output"]["path"]], "/"), ReadOptions())
+            for split in plan_splits(files, 1 << 60, {}):
+                yield from (batch.data for batch in split.read(0, None) if isinstance(batch, Batch))
+            return
+        for number in range(len(self._spool.sizes)):
+            with self._project:
+                batch = pickle.loads(self._spool[number])
+            yield batch
+
+    def __repr__(self) -> str:
+        return f"<minimr.Result of {self.record['name']!r}, {self.record['seconds']:.2f} s>"

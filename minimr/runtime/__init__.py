@@ -1,0 +1,1 @@
+"""The master, its scheduler, and the back ends that give it workers."""

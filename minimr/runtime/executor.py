@@ -1,0 +1,34 @@
+"""Running assignments, the same way under every back end."""
+
+from typing import Any
+
+from minimr.runtime.messages import Assign, Failed, Succeeded
+from minimr.shuffle.shipping import unship
+from minimr.tasks.attempt import failure_of, run_attempt
+from minimr.tasks.context import Outcome, Site, TaskContext
+from minimr.tasks.lease import Lease
+
+
+class Executor:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._cache: tuple[int, dict[str, Any]] = (-1, {})
+
+    def context_for(self, assign: Assign) -> TaskContext:
+        if self._cache[0] != assign.cache:
+            self._cache = (assign.cache, {})
+        lease = Lease(assign.start, assign.stop)
+        site = self._site._replace(nodes=assign.nodes)
+        return TaskContext(site, assign.work, assign.attempt, lease, assign.locations, self._cache[1])
+
+    def execute(self, assign: Assign, context: TaskContext) -> Succeeded | Failed:
+        try:
+            task = unship(assign.task) if isinstance(assign.task, bytes) else assign.task
+            return Succeeded(assign.attempt, run_attempt(task, context))
+        except (SystemExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            timings = Outcome()
+            timings.phases, timings.seconds = context.outcome.phases, context.elapsed()
+            timings.cpu, timings.records_in = context.outcome.cpu, context.lease.close()
+            return Failed(assign.attempt, failure_of(error, context.subject()), timings, error)

@@ -1,0 +1,89 @@
+"""What passes between the master and a worker. Each message is one pickle."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from minimr.shuffle.blobs import Location
+from minimr.tasks.attempt import Failure
+from minimr.tasks.context import Outcome, Site, Task
+from minimr.tasks.lease import Position
+
+
+class Setup(NamedTuple):
+    """Begins a job on a worker."""
+
+    job: int
+    site: Site
+    folder: str  # The working directory.
+    path: Sequence[str]  # For imports.
+    environment: Mapping[str, str]
+    functions: bytes
+
+
+class Assign(NamedTuple):
+    attempt: int
+    work: int
+    cache: int  # Tasks with the same number may share what they have loaded.
+    task: Task | bytes  # Pickled apart, so that a failure to load it is the attempt's.
+    start: Position
+    stop: Position
+    locations: Mapping[int, Location]
+    nodes: frozenset[str] = frozenset()  # The store nodes that are local to the worker.
+
+
+class Cede(NamedTuple):
+    attempt: int
+
+
+class Rest(NamedTuple):
+    """The job is over: let go of its data."""
+
+
+ToWorker = Setup | Assign | Cede | Rest
+
+
+class Ready(NamedTuple):
+    job: int
+    host: str
+    failure: Failure | None = None
+
+
+class Beat(NamedTuple):
+    attempt: int
+    fraction: float
+    units: int  # Records of a map, keys of a reduce, rows of a join.
+    seconds_left: float
+    cpu: float  # Share of one core since the last beat.
+    rss: int
+
+
+class Ceded(NamedTuple):
+    attempt: int
+    position: Position | None
+
+
+class Succeeded(NamedTuple):
+    attempt: int
+    outcome: Outcome
+
+
+class Failed(NamedTuple):
+    attempt: int
+    failure: Failure
+    outcome: Outcome  # Only its timings.
+    error: BaseException | None = None  # The exception itself, if it happened in this process.
+
+
+class Printed(NamedTuple):
+    text: str
+    stream: str  # stdout or stderr
+
+
+class Died(NamedTuple):
+    """From the back end, which replaces the worker if it can."""
+
+    cause: str
+    host_lost: str | None = None  # A host whose scratch files went with it.
+
+
+FromWorker = Ready | Beat | Ceded | Succeeded | Failed | Printed | Died

@@ -1,0 +1,129 @@
+"""One run of a job on a back end, from finding its input to publishing its output."""
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from minimr.errors import InvalidJob
+from minimr.flow.spool import Spool
+from minimr.flow.stages import Flow
+from minimr.flow.steps import Finished, JobFlow
+from minimr.job.resolved import ResolvedJob
+from minimr.job.spec import Output
+from minimr.record import BAD_RECORDS_NAME, RunRecord
+from minimr.runtime.backends import Backend, Launch
+from minimr.runtime.master import Master
+from minimr.runtime.observer import Observer
+from minimr.runtime.publish import Publisher
+from minimr.runtime.recorder import Recorder
+from minimr.shuffle.budget import Budget
+from minimr.tasks.objects import blobs_of
+from minimr.tasks.sinks import Parts
+
+
+class Completed(NamedTuple):
+    record: RunRecord
+    records: Spool | None  # The last step's records, if it has no output.
+    columns: tuple[str, ...] | None
+
+
+class Run:
+    """`documents` gives the files that go with an output, by name: the record and its report."""
+
+    def __init__(
+        self,
+        resolved: ResolvedJob,
+        backend: Backend,
+        observer: Observer,
+        documents: Callable[[RunRecord], dict[str, str]],
+    ) -> None:
+        self.recorder = Recorder(resolved.job.name)
+        self._resolved = resolved
+        self._settings = resolved.settings
+        self._backend = backend
+        self._observer = observer
+        self._documents = documents
+        self._publishers: dict[int, Publisher] = {}
+        self._records: Spool | None = None
+
+    def execute(self) -> Completed:
+        memory = self._settings.memory.bytes if self._settings.memory else self._backend.default_memory()
+        budget = Budget.of(memory)
+        flow = JobFlow(self._resolved, budget)
+        self.recorder.watch(flow.notes, self._backend.name, memory)
+        with ExitStack() as cleanup:
+            inputs = [path for source in flow.inputs for path in source.paths]
+            self._stage_outputs(flow, inputs, cleanup)
+            cleanup.callback(self._backend.end)
+            self._backend.begin(self._launch(flow, budget, inputs))
+            workers = self._backend.workers
+            self._master = Master(
+                lambda: self._flow(flow, workers),
+                self._backend,
+                self._settings,
+                self.recorder,
+                self._observer,
+            )
+            try:
+                finished = self._master.run()
+                self._publish(finished)
+            except BaseException as error:
+                state = "failed" if isinstance(error, Exception) else "interrupted"
+                self.recorder.finish(state, self._master.outcomes())
+                raise
+            finally:
+                del self._master
+        return Completed(self.recorder.record, self._records, finished[max(finished)].columns)
+
+    def _stage_outputs(self, flow: JobFlow, inputs: list[str], cleanup: ExitStack) -> None:
+        for number, step in enumerate(self._resolved.steps):
+            if isinstance(step.output, Output):
+                if any(other.path == step.output.path for other in self._publishers.values()):
+                    raise InvalidJob(f"Two steps write to {step.output.path}.")
+                publisher = self._publishers[number] = Publisher(
+                    step.output, self._settings.overwrite, inputs
+                )
+                cleanup.callback(publisher.close)
+                flow.parts[number] = Parts(publisher.staging, publisher.format)
+
+    def _launch(self, flow: JobFlow, budget: Budget, inputs: list[str]) -> Launch:
+        return Launch(
+            functions=flow.functions(),
+            project=self._resolved.job.project,
+            scratch=self._settings.scratch,
+            budget=budget,
+            max_bad_records=self._settings.max_bad_records,
+            inputs=inputs,
+            outputs=[publisher.staging for publisher in self._publishers.values()],
+            nodes=list(dict.fromkeys(node for source in flow.inputs for node in source.nodes)),
+            strict=self._settings.locality == "strict",
+        )
+
+    def _flow(self, flow: JobFlow, workers: int) -> Flow[dict[int, Finished]]:
+        finished = yield from flow.run(workers)
+        last = max(finished)
+        if last not in self._publishers:
+            # Fetched within the flow, so that records lost in the meantime are made again.
+            done, self._records = finished[last].done, Spool(self._settings.scratch)
+            reader = self._master.reader(done.stage)
+            for objects in filter(None, (outcome.objects for outcome in done.outcomes)):
+                for blob in blobs_of(objects, reader):
+                    self._records.append(reader.read(objects.source, [blob])[0])
+        return finished
+
+    def _publish(self, finished: dict[int, Finished]) -> None:
+        outputs = {
+            number: publisher.assemble([o.part for o in finished[number].done.outcomes if o.part])
+            for number, publisher in self._publishers.items()
+        }
+        outcomes = self._master.outcomes()
+        record = self.recorder.finish("succeeded", outcomes)
+        bad_records = "".join(json.dumps(note) + "\n" for outcome in outcomes for note in outcome.bad_records)
+        for number, publisher in self._publishers.items():
+            record["output"] = outputs[number]
+            publisher.publish(
+                self._documents(record) | ({BAD_RECORDS_NAME: bad_records} if bad_records else {})
+            )
+        if max(finished) not in outputs:
+            record.pop("output", None)
