@@ -3,8 +3,16 @@ import pytest
 import minimr
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the records of failed runs out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
-def processes():
+def processes(private_cache):
     with minimr.Engine(workers=2) as engine:
         yield engine
 
@@ -14,7 +22,37 @@ def inline():
     return minimr.Engine(workers=0)
 
 
-@pytest.fixture(params=["inline", "processes"])
+@pytest.fixture(scope="session")
+def new_dask_cluster(private_cache, tmp_path_factory):
+    """Makes a `LocalCluster` that listens on loopback only and has no dashboard."""
+    distributed = pytest.importorskip("distributed")
+
+    def new(**options):
+        return distributed.LocalCluster(
+            host="127.0.0.1",
+            scheduler_port=0,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            local_directory=str(tmp_path_factory.mktemp("dask")),
+            **{"n_workers": 2, "threads_per_worker": 1, **options},
+        )
+
+    return new
+
+
+@pytest.fixture(scope="session")
+def dask_cluster(new_dask_cluster):
+    with new_dask_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def cluster(dask_cluster):
+    with minimr.Engine(cluster=dask_cluster.scheduler_address) as engine:
+        yield engine
+
+
+@pytest.fixture(params=["inline", "processes", "cluster"])
 def engine(request):
     """Tests that take this are the suite that every back end must pass."""
     return request.getfixturevalue(request.param)
