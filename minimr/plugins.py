@@ -1,5 +1,6 @@
 """The contracts of partitioners and placements, and the registry that finds them by name."""
 
+import os
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from importlib import import_module
@@ -111,13 +112,27 @@ def load_object(reference: str) -> Any:
     try:
         found: Any = import_module(module)
     except (Exception, SystemExit) as error:
-        raise InvalidJob(f"Cannot import {module!r}: {type(error).__name__}: {error}") from error
+        raise _failure(f"Cannot import {module!r}", error) from error
     for name in path.split("."):
         if not hasattr(found, name):
-            public = [other for other in dir(found) if not other.startswith("_")]
+            public = [other for other in dir(found) if other[0] != "_" and callable(getattr(found, other, 0))]
             raise InvalidJob(f"{module!r} has no {path!r}.{suggestion(name, public)}")
         found = getattr(found, name)
     return found
+
+
+def _failure(what: str, error: BaseException) -> InvalidJob:
+    """With the traceback of the user's code, free of the frames that led to it."""
+    from traceback import TracebackException
+
+    summary = TracebackException.from_exception(error)
+    home = os.path.dirname(__file__)
+    ours = (home + os.sep, f"{home}_plugins{os.sep}", "<frozen importlib", import_module.__code__.co_filename)
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(ours)]
+    shown = bool(summary.stack) or isinstance(error, SyntaxError)
+    failure = InvalidJob(f"{what}: {type(error).__name__}: {error}" if shown else f"{what}: {error}")
+    failure.traceback = "".join(summary.format()) if shown else ""
+    return failure
 
 
 def _create(group: str, method: str, name: str, options: dict[str, Any]) -> Any:
@@ -126,13 +141,27 @@ def _create(group: str, method: str, name: str, options: dict[str, Any]) -> Any:
     reference = name if ":" in name else _bundled(group).get(name) or installed(group).get(name)
     if reference is None:
         raise InvalidJob(f"There is no {what} {name!r}.{suggestion(name, installed(group))}")
+    factory = load_object(reference)
     try:
-        plugin = load_object(reference)(**options)
-    except (TypeError, ValueError) as error:
-        raise InvalidJob(f"The {what} {name!r} cannot be set up: {error}") from error
+        plugin = factory(**options)
+    except Exception as error:
+        _check_options(f"The {what} {name!r}", factory, options)
+        raise _failure(f"The {what} {name!r} cannot be set up", error) from error
     if not callable(getattr(plugin, method, None)):
         raise InvalidJob(f"{name!r} is not a {what}: it has no method {method!r}.")
     return plugin
+
+
+def _check_options(plugin: str, factory: Any, options: dict[str, Any]) -> None:
+    from inspect import signature
+
+    try:
+        known = signature(factory).parameters
+    except (TypeError, ValueError):
+        return
+    unknown = [option for option in options if option not in known]
+    if unknown and all(parameter.kind != parameter.VAR_KEYWORD for parameter in known.values()):
+        raise InvalidJob(f"{plugin} has no option {unknown[0]!r}.{suggestion(unknown[0], known)}") from None
 
 
 def partitioner(name: str, **options: Any) -> Partitioner:

@@ -1,18 +1,16 @@
 """The values in a job that are more than plain data, and how each is read and described."""
 
 import os
-import re
-import sys
-from collections.abc import Callable, Mapping
-from importlib.util import find_spec
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any, ClassVar
 
 from minimr.errors import InvalidJob, brief, suggestion
+from minimr.job.functions import check_reference, function_of, names_function
 from minimr.job.records import Records
-from minimr.plugins import Partitioner, load_object, partitioner
+from minimr.plugins import Partitioner, partitioner
 from minimr.units import parse_size
 
-_REFERENCE = re.compile(r"[\w.]+:[\w.]+")
 _TEXT = {"type": "string"}
 _TEXTS = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]}
 BUILT_IN_REDUCERS = ("sum", "count", "min", "max", "mean", "list")
@@ -25,25 +23,6 @@ class Field:
     schema: ClassVar[dict[str, Any]] = _TEXT
 
 
-def _function(value: Any) -> Callable[..., Any]:
-    found: Callable[..., Any] = value
-    if isinstance(value, str) and _REFERENCE.fullmatch(value):
-        if value.partition(":")[0].endswith(".py"):
-            raise ValueError(f"name the module without its extension: {value.replace('.py:', ':')}")
-        found = load_object(value)
-    if not callable(found):
-        raise ValueError(f"{brief(value)} is not a function; in a job file, write module:function")
-    return found
-
-
-def _names_function(value: Any) -> bool:
-    """A column's name can hold a colon too, so text is a function only if there is such a module."""
-    if not isinstance(value, str):
-        return callable(value)
-    package = re.split("[.:]", value)[0]
-    return bool(_REFERENCE.fullmatch(value) and package and (package in sys.modules or find_spec(package)))
-
-
 def _texts(value: Any, what: str) -> tuple[str, ...]:
     items = value if isinstance(value, (list, tuple)) else [value]
     if not items or not all(isinstance(item, (str, int)) and item != "" for item in items):
@@ -53,16 +32,23 @@ def _texts(value: Any, what: str) -> tuple[str, ...]:
 
 class Function(Field):
     def __init__(self, value: Any) -> None:
-        self.call = _function(value)
+        self.call = function_of(value, "record")
+
+
+class Combiner(Field):
+    def __init__(self, value: Any) -> None:
+        if any(value in names for names in _PYTHON_REDUCERS):
+            raise ValueError("expected a function of (key, values). A built-in `reduce` combines by itself")
+        self.call = function_of(value, "key", "values")
 
 
 class Reducer(Field):
     def __init__(self, value: Any) -> None:
         value = next((name for builtin, name in _PYTHON_REDUCERS if value is builtin), value)
         self.call: Callable[..., Any] | None = None
-        self.built_in = value.lower() if isinstance(value, str) and ":" not in value else None
+        self.built_in = value.lower() if isinstance(value, str) and value.isidentifier() else None
         if self.built_in is None:
-            self.call = _function(value)
+            self.call = function_of(value, "key", "values")
         elif self.built_in not in BUILT_IN_REDUCERS:
             raise ValueError(
                 f"{value!r} is neither built in nor module:function.{suggestion(value, BUILT_IN_REDUCERS)}"
@@ -74,7 +60,9 @@ class ColumnsOrFunction(Field):
 
     def __init__(self, value: Any) -> None:
         self.value: Callable[..., Any] | tuple[str, ...] = (
-            _function(value) if _names_function(value) else _texts(value, "a column, several, or a function")
+            function_of(value, "record")
+            if names_function(value)
+            else _texts(value, "a column, several, or a function")
         )
 
 
@@ -83,7 +71,7 @@ class ValueOrder(Field):
 
     def __init__(self, value: Any) -> None:
         self.wanted = value is not False
-        self.call = None if isinstance(value, bool) else _function(value)
+        self.call = None if isinstance(value, bool) else function_of(value, "value")
 
 
 class Paths(Field):
@@ -91,13 +79,26 @@ class Paths(Field):
 
     def __init__(self, value: Any) -> None:
         self.records = value if isinstance(value, Records) else None
-        items = value if isinstance(value, (list, tuple)) else [value]
-        items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
-        if not self.records and not (items and all(isinstance(item, str) and item for item in items)):
-            raise ValueError(
-                f"expected paths, not {brief(value)}; for Python objects, use minimr.records(...)"
-            )
-        self.patterns: tuple[str, ...] = () if self.records else tuple(items)
+        self.patterns: tuple[str, ...] = () if self.records else _patterns(value)
+
+
+def _patterns(value: Any) -> tuple[str, ...]:
+    items = list(value) if isinstance(value, (list, tuple, set, frozenset)) else [value]
+    if isinstance(value, Iterator):
+        # Such as `Path.glob`. An iterator of anything else could be endless.
+        first = list(islice(value, 1))
+        items = [*first, *value] if all(isinstance(item, os.PathLike) for item in first) else items
+    if not items:
+        raise ValueError("there are no paths in it. For no records at all, use minimr.records([])")
+    for item in items:
+        if item == "" if isinstance(item, str) else not isinstance(item, os.PathLike):
+            if isinstance(item, Mapping) and "path" in item:
+                raise ValueError(
+                    "a list holds only paths. Write {path: [a, b], ...} to say how they are read"
+                )
+            advice = "" if isinstance(item, str) else ". Give Python objects as minimr.records(...)"
+            raise ValueError(f"expected a path or a list of paths, not {brief(item, 80)}{advice}")
+    return tuple(map(os.fspath, items))
 
 
 class Size(Field):
@@ -117,8 +118,12 @@ class Partitioning(Field):
         name = options.pop("name", None)
         self.plugin: Partitioner
         if isinstance(name, str):
+            if ":" in name:
+                check_reference(name)
             self.name, self.plugin = name, partitioner(name, **options)
         elif callable(getattr(name, "plan", None)):
+            if options and not isinstance(name, type):
+                raise ValueError("options go with a name or a class, not with a partitioner that is set up")
             self.plugin = name(**options) if isinstance(name, type) else name
             self.name = str(getattr(self.plugin, "name", type(self.plugin).__name__))
         else:
@@ -127,6 +132,8 @@ class Partitioning(Field):
 
 class Cluster(Field):
     def __init__(self, value: Any) -> None:
+        if isinstance(value, (int, list, tuple, Mapping)) or value == "":
+            raise ValueError(f"expected an address such as tcp://scheduler:8786, not {brief(value)}")
         self.target = value
 
 

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from minimr.errors import suggestion
+from minimr.errors import InvalidJob, brief, suggestion
 from minimr.job.checking import checked, unknown_key
 from minimr.job.document import Document, KeyPath, read_document
 from minimr.job.project import Project
@@ -37,6 +37,12 @@ def settings_of(document: Document, folder: str) -> dict[str, Any]:
     return values | {key: absolute(values[key], folder) for key in PATH_SETTINGS if key in values}
 
 
+def path_of(value: Any, what: str) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise InvalidJob(f"{what} is given by its path, not as {brief(value, 80)}.")
+    return os.path.expanduser(value)
+
+
 def absolute(path: str, folder: str) -> str:
     return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
 
@@ -44,13 +50,15 @@ def absolute(path: str, folder: str) -> str:
 class Job:
     """Takes the job file's keys, with functions in place of `module:function` and dicts for mappings."""
 
-    def __init__(self, **keys: Any) -> None:
+    def __init__(self, *unnamed: NoReturn, **keys: Any) -> None:
+        if unnamed:
+            raise InvalidJob("Job takes named keys, as in Job(input=...). Job.load(path) reads a job file.")
         self._build(Document(keys), Project(None))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Job":
         """Reads a job file. Its paths and modules are relative to the file."""
-        return cls.from_document(read_document(os.fspath(path)))
+        return cls.from_document(read_document(path_of(path, "A job file")))
 
     @classmethod
     def from_document(cls, document: Document) -> "Job":
@@ -88,14 +96,17 @@ class Job:
             or not steps
             or not all(isinstance(s, Mapping) for s in steps)
         ):
-            raise self.document.error(("steps",), "`steps` is a list of one or more mappings.")
+            raise self.document.error(("steps",), "`steps` is a list of mappings, each after a dash.")
         steps = [dict(step) for step in steps]
         outer.pop("name", None)
         for key, value in outer.items():
-            step = steps[0 if key == "input" else -1]
+            number = 0 if key == "input" else len(steps) - 1
+            step = steps[number]
             if key not in ("input", "output") or key in step:
                 raise self.document.error((key,), f"in a job with `steps`, `{key}` belongs in one of them.")
             step[key] = value
+            if lines := self.document.lines:
+                lines |= {("steps", number, *path): n for path, n in lines.items() if path[0] == key}
         return [(("steps", number), step) for number, step in enumerate(steps)]
 
     def _step(self, keys: Mapping[str, Any], path: KeyPath) -> Step:
@@ -106,10 +117,15 @@ class Job:
         if step.name is None and any(name == earlier.name for earlier in self.steps):
             name = f"{name} {len(self.steps) + 1}"
         output = Output(path=step.output) if isinstance(step.output, str) else step.output
+        if output and output.path.startswith((STEP_PREFIX, "store:")):
+            raise self.document.error(
+                (*path, "output"), "an output is a file or folder, not a step or store."
+            )
         return replace(step, name=name, output=output)
 
     def _problems(self, step: Step) -> list[tuple[str, str]]:
         earlier = [str(other.name) for other in self.steps]
+        orders_values = step.sort_values and step.sort_values.wanted
         built_in = step.reduce and step.reduce.built_in
         rules = [
             (step.input and step.join, "join", "a step has `input` or `join`, not both."),
@@ -121,9 +137,9 @@ class Job:
                 "combine",
                 f"`reduce: {built_in}` takes no `combine`; it has its own.",
             ),
-            (step.sort_values and not step.reduce, "sort_values", "`sort_values` needs a `reduce`."),
+            (orders_values and not step.reduce, "sort_values", "`sort_values` needs a `reduce`."),
             (
-                step.combine and step.sort_values and step.sort_values.wanted,
+                step.combine and orders_values,
                 "sort_values",
                 "`combine` would merge values before `sort_values` could order them. Use one of the two.",
             ),

@@ -7,6 +7,7 @@ import threading
 from types import ModuleType
 
 _lock = threading.RLock()
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__), os.path.join(os.path.dirname(os.__file__), "lib-dynload"))
 
 
 def is_local(module: ModuleType) -> bool:
@@ -23,6 +24,8 @@ def is_local(module: ModuleType) -> bool:
 class Project:
     """While it is entered, imports find the folder's modules first. Outside, they are not in `sys.modules`."""
 
+    entered: str | None = None  # The folder of the innermost project that is entered.
+
     def __init__(self, folder: str | None) -> None:
         self.folder = folder
         self._modules: dict[str, ModuleType] = {}
@@ -30,6 +33,8 @@ class Project:
         self._depth = 0
         entries = os.listdir(folder) if folder else ()
         self._names = {name for entry in entries if (name := entry.removesuffix(".py")).isidentifier()}
+        # A file such as random.py must not stand in for the module that the engine means.
+        self._shadows_python = not self._names.isdisjoint(sys.stdlib_module_names)
         if folder:
             importlib.invalidate_caches()
 
@@ -40,8 +45,13 @@ class Project:
         self._depth += 1
         if self._depth == 1:
             self._hidden = self._take_out()
-            sys.modules.update(self._modules)
-            sys.path.insert(0, self.folder)
+            # What the process itself imported from this folder is shared, or its classes would exist twice.
+            own = {name: module for name, module in self._hidden.items() if self._holds(module)}
+            sys.modules.update(own | self._modules)
+            python = [path for path in sys.path if path in _STANDARD_LIBRARY] if self._shadows_python else []
+            self._path = [*python, self.folder]
+            sys.path[:0] = self._path
+            self._outer, Project.entered = Project.entered, self.folder
             # Cached bytecode would hide an edit made within the same second.
             self._caching, sys.dont_write_bytecode = sys.dont_write_bytecode, True
 
@@ -51,10 +61,17 @@ class Project:
         self._depth -= 1
         if self._depth == 0:
             sys.dont_write_bytecode = self._caching
-            sys.path.remove(self.folder)
+            Project.entered = self._outer
+            for path in self._path:
+                if path in sys.path:
+                    sys.path.remove(path)
             self._modules = self._take_out()
             sys.modules.update(self._hidden)
         _lock.release()
+
+    def _holds(self, module: ModuleType) -> bool:
+        home = os.path.join(str(self.folder), *module.__name__.split("."))
+        return getattr(module, "__file__", None) in (f"{home}.py", os.path.join(home, "__init__.py"))
 
     def _take_out(self) -> dict[str, ModuleType]:
         tops = tuple(

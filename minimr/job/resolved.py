@@ -10,7 +10,7 @@ from minimr.errors import InvalidJob
 from minimr.job.checking import checked
 from minimr.job.document import Document, read_document
 from minimr.job.fields import Partitioning
-from minimr.job.job import Job, absolute, settings_of
+from minimr.job.job import Job, absolute, path_of, settings_of
 from minimr.job.spec import Output, Settings, Step
 
 
@@ -32,7 +32,8 @@ def resolve(job: Job, overrides: Mapping[str, Any]) -> ResolvedJob:
         called = settings_of(Document(given), os.getcwd())
         defaults = {}
         if config is not None:
-            defaults = settings_of(read_document(os.fspath(config)), os.path.dirname(os.path.abspath(config)))
+            config = path_of(config, "A settings file")
+            defaults = settings_of(read_document(config), os.path.dirname(os.path.abspath(config)))
     settings = Settings(**(defaults | job.settings | called))
     steps: list[Step] = []
     free_joins = set()

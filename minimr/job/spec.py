@@ -1,6 +1,5 @@
 """The keys of a job. These classes check job files and give their JSON Schema."""
 
-import codecs
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 
@@ -10,6 +9,7 @@ from msgspec import Meta, Struct
 from minimr.job.fields import (
     Cluster,
     ColumnsOrFunction,
+    Combiner,
     Function,
     Partitioning,
     Paths,
@@ -50,9 +50,11 @@ class Source(Spec):
             twice = next(name for name in self.columns if self.columns.count(name) > 1)
             raise ValueError(f"`columns` has {twice!r} twice")
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "a".encode(self.encoding or "utf-8")
         except LookupError:
-            raise ValueError(f"there is no encoding {self.encoding!r}") from None
+            raise ValueError(
+                f"`encoding` is a name such as cp1252 or utf-16, not {self.encoding!r}"
+            ) from None
 
 
 class JoinSide(Source, kw_only=True):
@@ -85,7 +87,7 @@ class Step(Distribution):
     input: str | list[str] | Source | None = None
     join: Join | None = None
     map: Function | None = None
-    combine: Function | None = None
+    combine: Combiner | None = None
     reduce: Reducer | None = None
     sort: bool = False
     sort_values: ValueOrder | None = None
@@ -100,7 +102,7 @@ class Settings(Distribution):
     split_size: Size | None = None
     scratch: Text | None = None
     retries: Count = 3
-    timeout: Annotated[float, Meta(gt=0)] | None = None
+    timeout: Annotated[float, Meta(gt=0, le=10**9)] | None = None
     max_bad_records: Count = 0
     max_record_size: Size | None = None
     store: Text | None = None
@@ -114,6 +116,15 @@ class Settings(Distribution):
 SETTINGS = Settings.__struct_fields__
 STEP_KEYS = Step.__struct_fields__
 PATH_SETTINGS = ("scratch", "store")
+# Where each key belongs. A later entry wins.
+HOMES = {
+    **dict.fromkeys(JoinSide.__struct_fields__, "under a join's `left` and `right`"),
+    **dict.fromkeys(Source.__struct_fields__, "under `input`, or a join's `left` or `right`"),
+    **dict.fromkeys(Output.__struct_fields__, "under `input`, `output`, or a join's `left` or `right`"),
+    **dict.fromkeys(Join.__struct_fields__, "right under `join`"),
+    **dict.fromkeys(STEP_KEYS, "at the top level of a job, or of one of its steps"),
+    **dict.fromkeys((*SETTINGS, "steps"), "at the top level of a job"),
+}
 
 
 def json_schema() -> dict[str, Any]:
@@ -128,3 +139,7 @@ def json_schema() -> dict[str, Any]:
         "additionalProperties": False,
         "$defs": parts,
     }
+
+
+if __name__ == "__main__":
+    print(msgspec.json.format(msgspec.json.encode(json_schema())).decode())
