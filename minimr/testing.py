@@ -1,0 +1,154 @@
+"""Checks for plugin authors. Each raises AssertionError with the rule that the plugin broke.
+
+>>> import minimr
+>>> check_partitioner(minimr.partitioner("skd"))
+"""
+
+import os
+import pickle
+import random
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from datetime import date
+from decimal import Decimal
+from numbers import Integral
+from typing import Any
+
+import cloudpickle
+
+from minimr.engine import run
+from minimr.errors import MinimrError, brief
+from minimr.job.job import Job
+from minimr.job.records import records
+from minimr.keys import Key, rank, sorted_keys
+from minimr.plugins import Partitioner, Placement, Plan, RangePlan
+
+_MIXED_KEYS = (
+    None,
+    -3,
+    1,
+    2.5,
+    float("nan"),
+    "",
+    "oak",
+    b"oak",
+    date(2020, 2, 29),
+    frozenset("ab"),
+    (1, None),
+)
+_EQUAL_KEYS = ((1, 1.0, True, Decimal(1)), ((1, None), (1.0, None)), (float("nan"), float("nan")))
+_CAPACITIES = ([1], [0, 0], [1, 1, 0], [2, 2], [3, 3, 3, 1], [7, 6, 6, 6, 6])
+
+
+class _Sizes:
+    """Can be iterated again, and like the engine's has neither a length nor an index."""
+
+    def __init__(self, sizes: dict[Key, int]) -> None:
+        self._sizes = sizes
+
+    def __iter__(self) -> Iterator[tuple[Key, int]]:
+        return ((key, self._sizes[key]) for key in sorted_keys(self._sizes))
+
+
+def _require(holds: object, rule: str) -> None:
+    # Not `assert`, which `python -O` removes.
+    if not holds:
+        raise AssertionError(rule)
+
+
+def check_partitioner(partitioner: Partitioner) -> None:
+    """Tries its plans on no keys, one key, skewed keys and keys of mixed types, then runs a job with it."""
+    skewed = {number: 1000 // (number + 1) for number in range(200)}
+    samples: list[dict[Key, int]] = [{}, {"oak": 5}, skewed, dict.fromkeys(_MIXED_KEYS, 3)]
+    for sizes in samples if getattr(partitioner, "needs_sizes", True) else samples[:1]:
+        for reducers in (1, 2, 7):
+            plan = partitioner.plan(_Sizes(sizes), reducers)
+            _check_plan(plan, [*sizes, *_MIXED_KEYS], reducers)
+            if getattr(partitioner, "ordered", False):
+                _require(
+                    type(plan) is RangePlan and plan.owners == sorted(plan.owners),
+                    "With `ordered = True`, the plan must be a RangePlan whose owners ascend.",
+                )
+    _check_other_process(plan)
+    _check_job(partitioner)
+
+
+def _check_plan(plan: Plan, keys: list[Key], reducers: int) -> None:
+    try:
+        copy = pickle.loads(pickle.dumps(plan))
+    except Exception as error:
+        raise AssertionError(f"The plan must survive pickling: {error}") from error
+    for key in keys:
+        reducer = _reducer(plan, key)
+        _require(
+            isinstance(reducer, Integral) and reducer in range(reducers),
+            f"The key {brief(key)} goes to reducer {brief(reducer)}, which is not one of 0 to {reducers - 1}.",
+        )
+        _require(
+            _reducer(plan, key) == _reducer(copy, key) == reducer,
+            f"The key {brief(key)} must go to the same reducer every time, also in a copy of the plan.",
+        )
+    for equal in _EQUAL_KEYS:
+        found = {_reducer(copy, key) for key in equal}
+        _require(len(found) == 1, f"{brief(equal)} are one key, and must go to one reducer.")
+
+
+def _reducer(plan: Plan, key: Key) -> Any:
+    try:
+        return plan.reducer_for(key)
+    except Exception as error:
+        raise AssertionError(
+            f"The plan must answer for any key, seen or not, such as {brief(key)}."
+        ) from error
+
+
+def _check_other_process(plan: Plan) -> None:
+    keys = [*_MIXED_KEYS, *(f"word {number}" for number in range(40))]
+    code = (
+        "import pickle, sys; sys.path[:] = sys.argv[1:]; plan, keys = pickle.load(sys.stdin.buffer); "
+        "print([int(plan.reducer_for(key)) for key in keys])"
+    )
+    seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
+    other = subprocess.run(
+        [sys.executable, "-c", code, *sys.path],
+        input=cloudpickle.dumps((plan, keys)),
+        env=os.environ | {"PYTHONHASHSEED": seed},
+        capture_output=True,
+    )
+    _require(
+        other.returncode == 0, f"The plan fails in another process:\n{other.stderr.decode(errors='replace')}"
+    )
+    _require(
+        other.stdout.decode().splitlines()[-1] == str([int(_reducer(plan, key)) for key in keys]),
+        "A key must go to the same reducer in every process. Use minimr.keys.stable_hash, not hash().",
+    )
+
+
+def _check_job(partitioner: Partitioner) -> None:
+    keys = _MIXED_KEYS * 8
+    job = Job(input=records([(key, 1) for key in keys]), reduce=sum)
+    try:
+        result = run(job, partitioner=partitioner, reducers=5, workers=0, split_size=1000)
+    except MinimrError as error:
+        raise AssertionError(f"A job fails with this partitioner: {error}") from error
+    _require(
+        sorted((rank(key), count) for key, count in result) == sorted(Counter(map(rank, keys)).items()),
+        "In a job with this partitioner, one key went to several reducers.",
+    )
+
+
+def check_placement(placement: Placement) -> None:
+    """Tries it on no blocks, on blocks with no records, and on nodes with equal and unequal room."""
+    rng = random.Random(0)
+    for capacities in _CAPACITIES:
+        for most in (0, 100):
+            histograms = [tuple(rng.randint(0, most) for _ in range(4)) for _ in range(sum(capacities))]
+            nodes = placement.place(histograms, tuple(capacities))
+            _require(
+                len(nodes) == len(histograms) and all(isinstance(node, Integral) for node in nodes),
+                f"`place` must give one node number for each of the {len(histograms)} blocks: {brief(nodes)}.",
+            )
+            held = [list(nodes).count(node) for node in range(len(capacities))]
+            _require(held == capacities, f"The nodes must get {capacities} blocks, not {held}.")
