@@ -44,20 +44,22 @@ class Engine:
         with self._lock:
             backend = self._backend_for(resolved.settings)
             # Imported only now, while new workers are starting.
-            from minimr.report.saving import documents, save_failure
+            from minimr.report.progress import observer_for
+            from minimr.report.saving import documents, forget_failure, save_failure
             from minimr.result import Result
-            from minimr.runtime.observer import Observer
             from minimr.runtime.run import Run
 
-            observer = observer or Observer()
+            observer = observer or observer_for(resolved.settings.progress, backend.name == "inline")
             run = Run(resolved, backend, observer, documents)
             try:
-                return Result(run.execute(), job.project)
+                completed = run.execute()
             except JobFailed as error:
                 save_failure(error, run.recorder.record, resolved)
                 raise
             finally:
                 observer.close()
+            forget_failure(resolved)
+            return Result(completed, job.project)
 
     def _backend_for(self, settings: "Settings") -> "Backend":
         from minimr.runtime.machine import usable_cores

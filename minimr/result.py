@@ -1,5 +1,6 @@
 """What a run gives back."""
 
+import os
 import pickle
 from collections.abc import Iterator
 from itertools import chain
@@ -9,6 +10,8 @@ from minimr.formats.batch import Batch
 from minimr.formats.files import find_files, inspect_files, plan_splits
 from minimr.formats.options import ReadOptions
 from minimr.job.project import Project
+from minimr.report.model import run_of
+from minimr.report.verdict import judge
 from minimr.runtime.run import Completed
 
 
@@ -36,6 +39,18 @@ class Result:
             with self._project:
                 batch = pickle.loads(self._spool[number])
             yield batch
+
+    def report(self, path: str | os.PathLike[str], format: str | None = None) -> None:
+        """Writes the run's report as html, svg, text or trace. By default the extension decides."""
+        from minimr.report.rendering import write_report
+
+        write_report([judge(run_of(self.record))], os.fspath(path), format)
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the verdict and the timeline."""
+        from minimr.report.svg import svg
+
+        return str(svg([judge(run_of(self.record))]))
 
     def __repr__(self) -> str:
         return f"<minimr.Result of {self.record['name']!r}, {self.record['seconds']:.2f} s>"

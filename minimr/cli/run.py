@@ -1,6 +1,7 @@
 """`minimr run`."""
 
 import argparse
+import io
 import os
 import sys
 from contextlib import redirect_stdout
@@ -11,6 +12,7 @@ from minimr.errors import InvalidJob
 from minimr.job.document import read_document, read_value
 from minimr.job.job import Job
 from minimr.job.spec import SETTINGS
+from minimr.terminal import inert
 
 if TYPE_CHECKING:
     from minimr.result import Result
@@ -47,11 +49,15 @@ def execute(arguments: argparse.Namespace) -> None:
             settings if len(path) == 1 and path[0] in (*SETTINGS, "output") else document.keys, path, value
         )
     settings |= {flag: value for flag in _FLAGS if (value := getattr(arguments, flag)) is not None}
+    if arguments.quiet or "progress" not in settings.keys() | document.keys.keys():
+        settings["progress"] = not arguments.quiet
     # Standard output is for the records alone, whatever users' code prints.
     with redirect_stdout(sys.stderr), Engine() as engine:
         result = engine.run(Job.from_document(document), **settings)
     if "output" not in result.record:
         _print_records(result)
+    if not arguments.quiet:
+        _print_summary(result)
 
 
 def _assign(keys: Any, path: list[str], value: Any) -> None:
@@ -69,7 +75,26 @@ def _assign(keys: Any, path: list[str], value: Any) -> None:
 def _print_records(result: "Result") -> None:
     from minimr.formats.writers import Writer
 
-    writer = Writer(sys.stdout.buffer, "tsv", result.columns)
+    writer = Writer(_Terminal() if sys.stdout.isatty() else sys.stdout.buffer, "tsv", result.columns)
     for batch in result.batches():
         writer.write(batch)
     writer.finish("")
+    sys.stdout.flush()
+
+
+class _Terminal(io.BytesIO):
+    """Standard output, for records that must not steer the terminal. It is given whole lines."""
+
+    def write(self, data: Any) -> int:
+        sys.stdout.write(inert(bytes(data).decode(errors="backslashreplace")))
+        return len(data)
+
+
+def _print_summary(result: "Result") -> None:
+    from minimr.report.model import run_of
+    from minimr.report.progress import columns_of
+    from minimr.report.text import encodable, summary
+    from minimr.report.verdict import judge
+
+    report = summary(judge(run_of(result.record)), columns_of(sys.stderr))
+    sys.stderr.write(encodable(report, sys.stderr.encoding))

@@ -1,0 +1,1 @@
+"""The demo: one skewed join under each partitioner."""

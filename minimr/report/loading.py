@@ -1,0 +1,52 @@
+"""Reading a run record that anyone may have written."""
+
+import json
+import os
+
+import msgspec
+
+from minimr.errors import InvalidJob
+from minimr.record import FORMAT, RECORD_NAME, beside
+from minimr.report.model import Run
+from minimr.units import format_size
+
+_LARGEST = 200_000_000
+
+
+def find_record(path: str) -> str:
+    """The record of an output folder or of a one-file output, or else `path` itself."""
+    if os.path.isdir(path):
+        return os.path.join(path, RECORD_NAME)
+    companion = beside(path, RECORD_NAME)
+    return companion if not path.endswith(".json") and os.path.isfile(companion) else path
+
+
+def load(path: str) -> Run:
+    record = _parse(path)
+    version = record.get("format") if isinstance(record, dict) else None
+    if type(version) is not int or version < 1:
+        raise InvalidJob(f"{path} is not a run record: it has no `format` number.")
+    if version > FORMAT:
+        raise InvalidJob(
+            f"{path} is a run record of a newer format ({version}) than this minimr reads ({FORMAT}). "
+            "Upgrade minimr."
+        )
+    try:
+        return msgspec.convert(record, Run)
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise InvalidJob(f"The run record {path} is damaged: {error}.") from None
+
+
+def _parse(path: str) -> object:
+    try:
+        with open(path, "rb") as file:
+            # A pipe tells no size, so the read has a bound too.
+            if os.fstat(file.fileno()).st_size > _LARGEST or len(data := file.read(_LARGEST + 1)) > _LARGEST:
+                raise InvalidJob(f"{path} is over {format_size(_LARGEST)}, too large for a run record.")
+        return json.loads(data)
+    except OSError as error:
+        raise InvalidJob(f"Cannot read the run record {path}: {error.strerror}.") from None
+    except RecursionError:
+        raise InvalidJob(f"The run record {path} is damaged: it is nested too deeply.") from None
+    except ValueError as error:
+        raise InvalidJob(f"The run record {path} is damaged: it is not JSON ({error}).") from None
