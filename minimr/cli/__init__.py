@@ -5,9 +5,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from minimr.errors import InvalidJob, MinimrError
+from minimr.runtime.signals import INTERRUPTIONS
 from minimr.terminal import inert
 from minimr.version import VERSION
 
@@ -32,21 +34,52 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def _interrupt(*_: object) -> None:
+    """Does nothing while an earlier interruption is being cleaned up after."""
+    error = sys.exc_info()[1]
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    if error is None:
+        raise KeyboardInterrupt
+
+
+def _complain(text: str) -> None:
+    with suppress(OSError):  # The terminal may be what has gone.
+        print(inert(text), file=sys.stderr)
+
+
+def _abandon_stdout() -> None:
+    """Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # What the caller ignores, as nohup does, stays ignored.
+    wanted = [number for number in INTERRUPTIONS if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, _interrupt) for number in wanted}
     try:
         arguments = _parser(argv[0] if argv else None).parse_args(argv)
         status: int | None = import_module(f"minimr.cli.{arguments.command}").execute(arguments)
         sys.stdout.flush()
         return status or 0
     except MinimrError as error:
-        print(inert(f"{error.traceback}minimr: {error}"), file=sys.stderr)
+        _complain(f"{error.traceback}minimr: {error}")
         return 2 if isinstance(error, InvalidJob) else 1
     except KeyboardInterrupt:
-        print("minimr: interrupted", file=sys.stderr)
+        handlers = dict.fromkeys(handlers, signal.SIG_IGN)  # All that is left to do is exit.
+        _complain("minimr: interrupted")
         return 130
     except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _abandon_stdout()  # The reader, such as `head`, has seen enough.
         return 0
+    except OSError as error:
+        _complain(f"minimr: {error}")
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _abandon_stdout()
+        return 1
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

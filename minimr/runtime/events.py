@@ -46,8 +46,8 @@ class Finished(NamedTuple):
 
 
 class OutputLost(NamedTuple):
-    work: int
-    reader: int | None = None  # The attempt that found out, and has ended.
+    work: int  # A number that no work has stands for the reader's own spill.
+    reader: int | None = None  # The attempt that found out, and has ended. None is the master.
 
 
 class HostLost(NamedTuple):
@@ -55,6 +55,8 @@ class HostLost(NamedTuple):
 
 
 class Tick(NamedTuple):
+    """All that happened before this moment has been told."""
+
     now: float
 
 

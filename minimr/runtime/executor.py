@@ -1,8 +1,10 @@
 """Running assignments, the same way under every back end."""
 
-from typing import Any
+from typing import Any, cast
 
+from minimr.runtime.bad_records import BadRecordLog
 from minimr.runtime.messages import Assign, Failed, Succeeded
+from minimr.shuffle.blobs import Location
 from minimr.shuffle.shipping import unship
 from minimr.tasks.attempt import failure_of, run_attempt
 from minimr.tasks.context import Outcome, Site, TaskContext
@@ -13,18 +15,25 @@ class Executor:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._cache: tuple[int, dict[str, Any]] = (-1, {})
+        self._locations: dict[int, Location] = {}
 
     def context_for(self, assign: Assign) -> TaskContext:
         if self._cache[0] != assign.cache:
             self._cache = (assign.cache, {})
+        self._locations.update(assign.locations)
         lease = Lease(assign.start, assign.stop)
         site = self._site._replace(nodes=assign.nodes)
-        return TaskContext(site, assign.work, assign.attempt, lease, assign.locations, self._cache[1])
+        return TaskContext(site, assign.work, assign.attempt, lease, self._locations, self._cache[1])
 
     def execute(self, assign: Assign, context: TaskContext) -> Succeeded | Failed:
+        skipped = BadRecordLog(assign.bad_records_folder, assign.attempt)
+        context.outcome.bad_records = cast(Any, skipped)
+        context.closers.append(skipped.close)
         try:
             task = unship(assign.task) if isinstance(assign.task, bytes) else assign.task
-            return Succeeded(assign.attempt, run_attempt(task, context))
+            outcome = run_attempt(task, context)
+            outcome.bad_records = []
+            return Succeeded(assign.attempt, outcome, skipped.summary())
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from minimr.runtime.bad_records import Skipped
 from minimr.shuffle.blobs import Location
 from minimr.tasks.attempt import Failure
 from minimr.tasks.context import Outcome, Site, Task
@@ -27,8 +28,9 @@ class Assign(NamedTuple):
     task: Task | bytes  # Pickled apart, so that a failure to load it is the attempt's.
     start: Position
     stop: Position
-    locations: Mapping[int, Location]
+    locations: Mapping[int, Location]  # Adds to those that the worker has been told since it was `Ready`.
     nodes: frozenset[str] = frozenset()  # The store nodes that are local to the worker.
+    bad_records_folder: str | None = None
 
 
 class Cede(NamedTuple):
@@ -65,6 +67,7 @@ class Ceded(NamedTuple):
 class Succeeded(NamedTuple):
     attempt: int
     outcome: Outcome
+    skipped: Skipped = Skipped()
 
 
 class Failed(NamedTuple):

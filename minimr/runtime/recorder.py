@@ -2,12 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import islice, pairwise
 
 from minimr.flow.stages import Assignment, Stage
 from minimr.record import FORMAT, Phase, RunRecord, StepRecord, TaskRecord, WorkerRecord
-from minimr.runtime.scheduler import Work
+from minimr.runtime.bad_records import MOST_SAMPLES
+from minimr.runtime.messages import Succeeded
+from minimr.runtime.work import Work
 from minimr.tasks.context import Outcome
 from minimr.version import VERSION
 
@@ -122,24 +124,23 @@ class Recorder:
         if cause:
             task["error"] = cause
 
-    def finish(self, state: str, outcomes: Iterable[Outcome]) -> RunRecord:
-        """`outcomes` are those of the attempts that count."""
+    def finish(self, state: str, results: Sequence[Succeeded]) -> RunRecord:
+        """`results` are those of the attempts that count."""
         for attempt, task in self._tasks.items():
             if task["state"] == "running":
                 self.ended(attempt, "cancelled")
         counters: dict[str, float] = {}
-        bad_records = []
-        for outcome in outcomes:
-            bad_records += outcome.bad_records
-            for name, count in outcome.counters.items():
+        for result in results:
+            for name, count in result.outcome.counters.items():
                 counters[name] = counters.get(name, 0) + count
+        samples = (note for result in results for note in result.skipped.samples)
         self.record.update(
             {
                 "state": state,
                 "seconds": self.now(),
                 "counters": dict(sorted(counters.items())),
-                "bad_records": len(bad_records),
-                "bad_record_samples": [{**note, "text": note["text"][:200]} for note in bad_records[:20]],
+                "bad_records": sum(result.skipped.records for result in results),
+                "bad_record_samples": list(islice(samples, MOST_SAMPLES)),
             }
         )
         return self.record

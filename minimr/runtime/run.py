@@ -1,8 +1,9 @@
 """One run of a job on a back end, from finding its input to publishing its output."""
 
-import json
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import permutations
 from typing import NamedTuple
 
 from minimr.errors import InvalidJob
@@ -11,12 +12,14 @@ from minimr.flow.stages import Flow
 from minimr.flow.steps import Finished, JobFlow
 from minimr.job.resolved import ResolvedJob
 from minimr.job.spec import Output
-from minimr.record import BAD_RECORDS_NAME, RunRecord
+from minimr.record import RunRecord
 from minimr.runtime.backends import Backend, Launch
 from minimr.runtime.master import Master
 from minimr.runtime.observer import Observer
-from minimr.runtime.publish import Publisher
+from minimr.runtime.output.publisher import Publisher
+from minimr.runtime.output.target import Target, holds
 from minimr.runtime.recorder import Recorder
+from minimr.runtime.signals import uninterrupted
 from minimr.shuffle.budget import Budget
 from minimr.tasks.objects import blobs_of
 from minimr.tasks.sinks import Parts
@@ -52,40 +55,60 @@ class Run:
         budget = Budget.of(memory)
         flow = JobFlow(self._resolved, budget)
         self.recorder.watch(flow.notes, self._backend.name, memory)
-        with ExitStack() as cleanup:
+        cleanup = ExitStack()
+        try:
             inputs = [path for source in flow.inputs for path in source.paths]
             self._stage_outputs(flow, inputs, cleanup)
             cleanup.callback(self._backend.end)
             self._backend.begin(self._launch(flow, budget, inputs))
-            workers = self._backend.workers
-            self._master = Master(
-                lambda: self._flow(flow, workers),
-                self._backend,
-                self._settings,
-                self.recorder,
-                self._observer,
-            )
-            try:
-                finished = self._master.run()
-                self._publish(finished)
-            except BaseException as error:
-                state = "failed" if isinstance(error, Exception) else "interrupted"
-                self.recorder.finish(state, self._master.outcomes())
-                raise
-            finally:
-                del self._master
+            finished = self._run_and_publish(flow)
+        finally:
+            with uninterrupted():
+                cleanup.close()
         return Completed(self.recorder.record, self._records, finished[max(finished)].columns)
 
+    def _run_and_publish(self, flow: JobFlow) -> dict[int, Finished]:
+        workers = self._backend.workers
+        self._master = Master(
+            lambda: self._flow(flow, workers),
+            self._backend,
+            self._settings,
+            self.recorder,
+            self._observer,
+            next((publisher.workspace for publisher in self._publishers.values()), None),
+        )
+        try:
+            finished = self._master.run()
+            self._publish(finished)
+        except BaseException as error:
+            self.recorder.record.pop("output", None)
+            self.recorder.finish(
+                "failed" if isinstance(error, Exception) else "interrupted", self._master.results()
+            )
+            raise
+        finally:
+            del self._master
+        return finished
+
     def _stage_outputs(self, flow: JobFlow, inputs: list[str], cleanup: ExitStack) -> None:
+        protected = {self._resolved.job.folder: "the job's own folder", os.getcwd(): "the working folder"}
+        if self._settings.scratch:
+            protected[self._settings.scratch] = "the `scratch` folder"
         for number, step in enumerate(self._resolved.steps):
             if isinstance(step.output, Output):
-                if any(other.path == step.output.path for other in self._publishers.values()):
-                    raise InvalidJob(f"Two steps write to {step.output.path}.")
-                publisher = self._publishers[number] = Publisher(
-                    step.output, self._settings.overwrite, inputs
+                target = Target(step.output.path, self._settings.overwrite, inputs, protected)
+                self._publishers[number] = Publisher(target, step.output.format)
+                self._publishers[number].check()
+        for outer, inner in permutations((publisher.target for publisher in self._publishers.values()), 2):
+            if holds(outer.path, inner.path):
+                raise InvalidJob(
+                    f"Two steps write to {outer.shown}. Give each an output apart from the other's."
                 )
-                cleanup.callback(publisher.close)
-                flow.parts[number] = Parts(publisher.staging, publisher.format)
+        for number, publisher in self._publishers.items():
+            cleanup.callback(publisher.close)
+            with uninterrupted():
+                publisher.open()
+            flow.parts[number] = Parts(publisher.workspace, publisher.format)
 
     def _launch(self, flow: JobFlow, budget: Budget, inputs: list[str]) -> Launch:
         return Launch(
@@ -95,7 +118,7 @@ class Run:
             budget=budget,
             max_bad_records=self._settings.max_bad_records,
             inputs=inputs,
-            outputs=[publisher.staging for publisher in self._publishers.values()],
+            outputs=[publisher.workspace for publisher in self._publishers.values()],
             nodes=list(dict.fromkeys(node for source in flow.inputs for node in source.nodes)),
             strict=self._settings.locality == "strict",
         )
@@ -117,13 +140,16 @@ class Run:
             number: publisher.assemble([o.part for o in finished[number].done.outcomes if o.part])
             for number, publisher in self._publishers.items()
         }
-        outcomes = self._master.outcomes()
-        record = self.recorder.finish("succeeded", outcomes)
-        bad_records = "".join(json.dumps(note) + "\n" for outcome in outcomes for note in outcome.bad_records)
+        results = self._master.results()
+        record = self.recorder.finish("succeeded", results)
+        bad_records = [result.skipped.path for result in results if result.skipped.path]
         for number, publisher in self._publishers.items():
             record["output"] = outputs[number]
-            publisher.publish(
-                self._documents(record) | ({BAD_RECORDS_NAME: bad_records} if bad_records else {})
-            )
+            publisher.seal(self._documents(record), bad_records)
         if max(finished) not in outputs:
             record.pop("output", None)
+        for publisher in self._publishers.values():
+            publisher.check()
+        with uninterrupted():
+            for publisher in self._publishers.values():
+                publisher.publish()

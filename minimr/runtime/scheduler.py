@@ -1,67 +1,20 @@
 """Decides who does what. Events go in and commands come out; there is no I/O and no clock.
 
 Stages run one after the other. Each piece of `Work` is a span of one task's input, and is committed by one
-attempt. A takeover splits a work in two. Lost output puts its work back in the queue, and a stage waits
-while any stage that it needs is incomplete. If work comes back with other bytes than before, all later
-stages are dropped, since they were planned from, and may have read, the old ones.
+attempt. A takeover splits a work in two. Lost output puts its work back in the queue, where it stays until
+a later stage needs it. If work comes back with other bytes than before, all later stages are dropped, since
+they were planned from, and may have read, the old ones.
 """
 
-from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import count
 
 from minimr.runtime import events as ev
+from minimr.runtime.work import ANY_BLOCK, HOMELESS, Attempt, StageState, Work
 from minimr.tasks.lease import END, START, Position
 
 # A takeover costs a second reading of a block and one more part, so shorter tails are left alone.
 _WORTH_TAKING_SECONDS = 0.15
-
-
-class Work:
-    def __init__(self, id: int, stage: int, order: ev.Order, start: Position, stop: Position) -> None:
-        self.id = id
-        self.stage = stage
-        self.order = order
-        self.start = start
-        self.stop = stop
-        self.taken_from: int | None = None  # The worker that ceded it.
-        self.winner: int | None = None  # The attempt whose output counts.
-        self.digest: int | None = None  # Kept when the output is lost, to compare the next one with.
-        self.host: str | None = None
-        self.failures = 0
-
-
-class StageState:
-    def __init__(self, needs: tuple[int, ...], divisible: bool) -> None:
-        self.needs = needs
-        self.divisible = divisible
-        self.works: list[Work] = []
-        self.uncommitted = 0
-        self.queue: dict[int, Work] = {}
-        # By store node, and under None for any worker. Entries that have left `queue` are skipped.
-        self._lines: defaultdict[str | None, deque[Work]] = defaultdict(deque)
-
-    def enqueue(self, work: Work) -> None:
-        self.queue[work.id] = work
-        for line in (*work.order.homes, "" if work.order.homes else None):
-            self._lines[line].append(work)
-
-    def take(self, lines: list[str | None]) -> Work | None:
-        for line in map(self._lines.__getitem__, lines):
-            while line:
-                if work := self.queue.pop(line.popleft().id, None):
-                    return work
-        return None
-
-
-class Attempt:
-    def __init__(self, id: int, work: Work, worker: int, began: float) -> None:
-        self.id = id
-        self.work = work
-        self.worker = worker
-        self.began = began
-        self.seconds_left = 0.0
-        self.asked = False
 
 
 class Scheduler:
@@ -76,11 +29,14 @@ class Scheduler:
         self._strict = strict
         self._now = 0.0
         self._announced = True
+        self._read_by_master: set[int] = set()  # Stages whose lost files the master waits for.
         self._work_ids = count()
         self._attempt_ids = count()
         self._commands: list[ev.Command] = []
 
-    def handle(self, event: ev.Event) -> list[ev.Command]:
+    def handle(self, event: ev.Event, now: float | None = None) -> list[ev.Command]:
+        """`now` dates the attempts that start. Only a `Tick` times any out."""
+        self._now = self._now if now is None else now
         match event:
             case ev.StageAdded(orders, needs, divisible):
                 self.stages.append(StageState(needs, divisible))
@@ -99,14 +55,17 @@ class Scheduler:
                 self._split(self.running[number], position)
             case ev.Finished(number, digest, host) if number in self.running:
                 self._commit(self.running[number], digest, host)
-            case ev.OutputLost(work, reader) if reader is None or reader in self.running:
-                self._report_lost(self.works[work], reader)
+            case ev.OutputLost(work, None):
+                self._read_by_master.add(self.works[work].stage)
+                self._note_damage(self.works[work])
+            case ev.OutputLost(work, reader) if reader in self.running:
+                self._turn_back(self.running[reader], self.works.get(work))
             case ev.HostLost(host):
-                for lost in [work for work in self.works.values() if work.host == host]:
-                    self._uncommit(lost)
-            case ev.Tick(now):
-                self._now = now
-                self._time_out()
+                for lost in [work for work in self.works.values() if work.readable and work.host == host]:
+                    self._lose(lost)
+            case ev.Tick(moment):
+                self._now = max(self._now, moment)
+                self._time_out(moment)
         self._proceed()
         commands, self._commands = self._commands, []
         return commands
@@ -120,7 +79,7 @@ class Scheduler:
         work = Work(next(self._work_ids), stage, order, start, stop)
         self.works[work.id] = work
         self.stages[stage].works.append(work)
-        self.stages[stage].uncommitted += 1
+        self.stages[stage].missing += 1
         self.stages[stage].enqueue(work)
         return work
 
@@ -138,19 +97,21 @@ class Scheduler:
         self._forget(attempt.worker)
         self._commands.append(ev.Kill(attempt.worker))
 
-    def _retry(self, attempt: Attempt, state: str, cause: str) -> None:
+    def _retry(self, attempt: Attempt, state: str, cause: str, blame: bool = True) -> None:
         self._end(attempt, state, cause)
-        self._blame(attempt.work, cause)
-        self.stages[attempt.work.stage].enqueue(attempt.work)
+        if blame:
+            self._blame(attempt.work, cause)
+        # At the front, so that a job that cannot succeed fails before it has done everything else.
+        self.stages[attempt.work.stage].enqueue(attempt.work, first=True)
 
     def _blame(self, work: Work, cause: str) -> None:
         work.failures += 1
         if work.failures > self._retries:
             self._commands.append(ev.GiveUp(work.id, cause))
 
-    def _time_out(self) -> None:
+    def _time_out(self, moment: float) -> None:
         if self._timeout is not None:
-            for attempt in [a for a in self.running.values() if self._now - a.began > self._timeout]:
+            for attempt in [a for a in self.running.values() if moment - a.began > self._timeout]:
                 self._kill(attempt)
                 self._retry(attempt, "timed out", f"it ran longer than the `timeout` of {self._timeout:g} s")
 
@@ -164,11 +125,13 @@ class Scheduler:
 
     def _commit(self, attempt: Attempt, digest: int, host: str | None) -> None:
         work = attempt.work
+        if work.winner is not None:
+            self._commands.append(ev.Ended(work.winner, "superseded", "its output was lost"))
+            if work.digest != digest:
+                self._drop_stages_after(work.stage)
         self._end(attempt, "succeeded")
-        if work.digest not in (None, digest):
-            self._drop_stages_after(work.stage)
-        work.winner, work.digest, work.host = attempt.id, digest, host
-        self.stages[work.stage].uncommitted -= 1
+        work.winner, work.digest, work.host, work.readable = attempt.id, digest, host, True
+        self.stages[work.stage].missing -= 1
 
     def _drop_stages_after(self, last: int) -> None:
         for attempt in [a for a in self.running.values() if a.work.stage > last]:
@@ -181,49 +144,57 @@ class Scheduler:
                     ev.Ended(work.winner, "superseded", "its input was made again, differently")
                 )
         del self.stages[last + 1 :]
+        self._read_by_master.clear()
 
-    def _report_lost(self, work: Work, reader: int | None) -> None:
+    def _turn_back(self, reader: Attempt, source: Work | None) -> None:
+        if source is None or source is reader.work:
+            self._retry(reader, "lost", "what it spilled to the scratch folder was damaged or missing")
+            return
+        self._retry(reader, "lost", "its input in the scratch folder was damaged or missing", blame=False)
         # A reader that began before the output was made again has only looked in the old place.
-        if work.winner is not None and (reader is None or reader > work.winner):
-            self._uncommit(work)
-            self._blame(work, "its output in the scratch folder was damaged or missing")
-        if reader is not None:
-            attempt = self.running[reader]
-            self._end(attempt, "lost", "its input in the scratch folder was damaged or missing")
-            self.stages[attempt.work.stage].enqueue(attempt.work)
+        if source.winner is not None and reader.id > source.winner:
+            self._note_damage(source)
 
-    def _uncommit(self, work: Work) -> None:
-        assert work.winner is not None
-        self._commands.append(ev.Ended(work.winner, "superseded", "its output was lost"))
-        work.winner = work.host = None
-        self.stages[work.stage].uncommitted += 1
+    def _note_damage(self, work: Work) -> None:
+        if work.readable:
+            self._lose(work)
+            self._blame(work, "its output in the scratch folder was damaged or missing")
+
+    def _lose(self, work: Work) -> None:
+        work.readable = False
+        self.stages[work.stage].missing += 1
         self.stages[work.stage].enqueue(work)
 
-    def _frontier(self) -> StageState | None:
-        """The stage to work on: the last, or the earliest incomplete one that it depends on."""
-        stage = self.stages[-1] if self.stages and self.stages[-1].uncommitted else None
-        while (
-            stage and stage.queue and (incomplete := [n for n in stage.needs if self.stages[n].uncommitted])
-        ):
-            stage = self.stages[min(incomplete)]
-        return stage
+    def _frontier(self) -> Iterator[StageState]:
+        """The stages to work on: the last, or else all that it waits for which wait for nothing themselves."""
+        wanted = {len(self.stages) - 1, *self._read_by_master} if self.stages else set()
+        while wanted:
+            number = max(wanted)
+            wanted.remove(number)
+            stage = self.stages[number]
+            if stage.queue and (incomplete := [need for need in stage.needs if self.stages[need].missing]):
+                wanted.update(incomplete)
+            elif stage.missing:
+                yield stage
 
     def _proceed(self) -> None:
-        stage = self._frontier()
-        if stage is not None:
+        frontier = list(self._frontier())
+        # Earliest first, since a surprise there voids what the later ones do.
+        for stage in reversed(frontier):
             self._announced = False
             self._dispatch(stage)
             self._ask_for_tails(stage)
-        elif not self._announced and not self.running:
+        if not frontier and not self._announced and not self.running:
             self._announced = True
+            self._read_by_master.clear()
             self._commands.append(ev.StageDone(len(self.stages) - 1))
 
     def _dispatch(self, stage: StageState) -> None:
+        others = [HOMELESS] if self._strict else [HOMELESS, ANY_BLOCK]
         # Every idle worker gets its pick of its own blocks before any takes another node's.
         for anywhere in (False, True):
             for worker, nodes in list(self.idle.items()) if stage.queue else ():
-                others: list[str | None] = [None] if self._strict else [None, ""]
-                if work := stage.take(others if anywhere else [*sorted(nodes)]):
+                if work := stage.take(others if anywhere else sorted(nodes)):
                     attempt = Attempt(next(self._attempt_ids), work, worker, self._now)
                     self.running[attempt.id] = attempt
                     del self.idle[worker]
@@ -242,7 +213,7 @@ class Scheduler:
         for attempt in self.running.values():
             work = attempt.work
             # Work that is being made again must cover exactly what it covered before.
-            fresh = work.digest is None and self.stages[work.stage] is stage
+            fresh = work.winner is None and self.stages[work.stage] is stage
             if fresh and not attempt.asked and attempt.seconds_left > _WORTH_TAKING_SECONDS:
                 homes = work.order.homes
                 if not (self._strict and homes) or any(

@@ -1,28 +1,28 @@
 """A worker process. The main thread runs tasks; a control thread listens to the master and reports progress."""
 
 import gc
-import importlib
-import io
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
-import psutil
-
-from minimr.job.project import is_local
+from minimr.errors import JobFailed
 from minimr.runtime import messages as m
 from minimr.runtime.executor import Executor
+from minimr.runtime.local_code import LocalCode
+from minimr.runtime.machine import resident_bytes
 from minimr.runtime.pace import Pace
+from minimr.runtime.relay import Relay
 from minimr.shuffle import shipping
 from minimr.shuffle.blobs import Fetch
 from minimr.shuffle.codec import dumps
-from minimr.tasks.attempt import failure_of
-from minimr.tasks.context import TaskContext
+from minimr.tasks.attempt import exit_status, failure_of
+from minimr.tasks.context import Outcome, TaskContext
 
 _BEAT_SECONDS = 0.04
 
@@ -38,7 +38,7 @@ class Worker:
         self._current: tuple[TaskContext, Pace] | None = None
         self._executor: Executor | None = None
         self._code = LocalCode()
-        self._process = psutil.Process()
+        self._relay = Relay(self.send)
         self._busy = threading.Event()
 
     def send(self, message: Any) -> None:
@@ -47,22 +47,28 @@ class Worker:
             try:
                 self._connection.send_bytes(data)
             except OSError:
-                os._exit(1)
+                _follow_master()
 
     def serve(self) -> None:
-        sys.stdout, sys.stderr = _Relay(self, "stdout"), _Relay(self, "stderr")
+        self._relay.install()
+        # A fork that kept the connection open would hide this process's death.
+        os.register_at_fork(after_in_child=self._connection.close)
         for target in (self._listen, self._beat):
             threading.Thread(target=target, daemon=True).start()
-        while True:
-            message = self._inbox.get()
-            if isinstance(message, m.Setup):
-                self._set_up(message)
-            elif isinstance(message, m.Assign):
-                self._run(message)
-            else:
-                self._executor = None
-                gc.collect()
-            del message
+        try:
+            while True:
+                self._handle(self._inbox.get())
+        finally:
+            self._relay.flush()
+
+    def _handle(self, message: Any) -> None:
+        if isinstance(message, m.Setup):
+            self._set_up(message)
+        elif isinstance(message, m.Assign):
+            self._run(message)
+        else:
+            self._executor = None
+            gc.collect()
 
     def receive(self, message: Any) -> None:
         """Called on the control thread."""
@@ -78,8 +84,10 @@ class Worker:
         try:
             while True:
                 self.receive(pickle.loads(self._connection.recv_bytes()))
+        except (EOFError, OSError):
+            _follow_master()
         finally:
-            os._exit(0)
+            os._exit(1)
 
     def _beat(self) -> None:
         while self._busy.wait():
@@ -95,16 +103,18 @@ class Worker:
         self.send(m.Beat(context.attempt, fraction, units, seconds_left, cpu, self._note_rss(context)))
 
     def _note_rss(self, context: TaskContext) -> int:
-        rss: int = self._process.memory_info().rss
+        rss = resident_bytes()
         context.outcome.peak_rss = max(context.outcome.peak_rss, rss)
         return rss
 
     def _set_up(self, setup: m.Setup) -> None:
         try:
+            self._relay.install()
             os.chdir(setup.folder)
             if os.environ != setup.environment:
                 os.environ.clear()
                 os.environ.update(setup.environment)
+                time.tzset()
             self._code.refresh(list(setup.path))
             shipping.functions[:] = shipping.unship(setup.functions)
             self._code.note_imports()
@@ -123,72 +133,21 @@ class Worker:
         result = self._executor.execute(assign, context)
         self._note_rss(context)
         self._code.note_imports()
-        _flush_streams()
+        self._relay.flush()
         with self._sending:
             self._current = None
             self._busy.clear()
-            self.send(result._replace(error=None) if isinstance(result, m.Failed) else result)
+            try:
+                self.send(result._replace(error=None) if isinstance(result, m.Failed) else result)
+            except JobFailed as error:  # A plugin's plan, say, that cannot be pickled.
+                self.send(m.Failed(assign.attempt, failure_of(error), Outcome()))
 
 
-class LocalCode:
-    """Drops the user's modules between jobs if they have changed, or if other folders now come first."""
-
-    def __init__(self) -> None:
-        self._known = set(sys.modules)
-        self._stamps: dict[str, tuple[str | None, object]] = {}
-        self._path: list[str] = []
-
-    def refresh(self, path: list[str]) -> None:
-        if path != self._path or any(_stamp(file) != stamp for file, stamp in self._stamps.values()):
-            for name in self._stamps:
-                sys.modules.pop(name, None)
-            self._known -= self._stamps.keys()
-            self._stamps = {}
-        sys.path[:] = self._path = path
-        importlib.invalidate_caches()
-
-    def note_imports(self) -> None:
-        if len(sys.modules) == len(self._known):
-            return
-        for name, module in list(sys.modules.items()):
-            if name not in self._known and hasattr(module, "__dict__") and is_local(module):
-                file = vars(module).get("__file__")
-                self._stamps[name] = (file, _stamp(file))
-        self._known = set(sys.modules)
-
-
-def _stamp(path: str | None) -> object:
-    try:
-        status = os.stat(path or "")
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size
-
-
-class _Relay(io.TextIOWrapper):
-    """Hands what users' functions print to the master, whole lines at a time."""
-
-    def __init__(self, worker: Worker, stream: str) -> None:
-        super().__init__(_RelayedBytes(worker, stream), "utf-8", "backslashreplace", line_buffering=True)
-
-
-class _RelayedBytes(io.BytesIO):
-    def __init__(self, worker: Worker, stream: str) -> None:
-        super().__init__()
-        self._worker = worker
-        self._stream = stream
-
-    def write(self, data: Any) -> int:
-        self._worker.send(m.Printed(bytes(data).decode(errors="replace"), self._stream))
-        return len(data)
-
-    def fileno(self) -> int:
-        return 2
-
-
-def _flush_streams() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+def _follow_master() -> NoReturn:
+    """The master is gone. What users' functions have started goes too."""
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
 
 
 def _die_with_master(lifeline: int) -> None:
@@ -196,6 +155,8 @@ def _die_with_master(lifeline: int) -> None:
     import fcntl
 
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
@@ -207,8 +168,13 @@ def main(descriptor: int, lifeline: int, kind: type[Worker] = Worker) -> None:
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     sys.dont_write_bytecode = True
+    status = 1
     try:
         kind(Connection(descriptor)).serve()
     except SystemExit as stop:
-        _flush_streams()
-        os._exit(stop.code if isinstance(stop.code, int) else int(stop.code is not None))
+        status = exit_status(stop)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        # An ordinary exit would wait for the threads that users' functions have started.
+        os._exit(status)

@@ -1,10 +1,11 @@
 """Running one attempt at a task, and wording its failure."""
 
 import os
+import sys
 import time
 import traceback
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import minimr
 from minimr.columns import MissingColumn
@@ -27,13 +28,15 @@ class Failure(NamedTuple):
 def run_attempt(task: Task, context: TaskContext) -> Outcome:
     """Runs the task. Its scratch file is left behind only if it succeeds."""
     outcome = context.outcome
-    cpu = time.process_time()
+    cpu, process = time.process_time(), os.getpid()
     unwanted = [context.private_file.path, context.file.path]
     try:
         with context.surroundings:
             task.run(context)
         unwanted.pop()
     finally:
+        if os.getpid() != process:
+            _end_fork(sys.exc_info()[1])
         for close in context.closers:
             with suppress(OSError):
                 close()
@@ -46,6 +49,19 @@ def run_attempt(task: Task, context: TaskContext) -> Outcome:
     if context.file.size:
         outcome.digest, outcome.location = context.file.digest, Location(context.site.host, context.file.path)
     return outcome
+
+
+def _end_fork(error: BaseException | None) -> NoReturn:
+    """A fork made by a user's function must not clean up or report for the process that it came from."""
+    try:
+        if error is not None and not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+    finally:
+        os._exit(exit_status(error) if isinstance(error, SystemExit) else int(error is not None))
+
+
+def exit_status(stop: SystemExit) -> int:
+    return stop.code & 0xFF if isinstance(stop.code, int) else int(stop.code is not None)
 
 
 def failure_of(error: BaseException, subject: str = "") -> Failure:

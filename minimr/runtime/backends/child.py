@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import weakref
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 
@@ -12,16 +13,24 @@ import minimr
 # The package's own folder goes last, so that it hides nothing and is found even in a bare checkout.
 _BOOT = "import sys; sys.path[:1] = []; sys.path.append(sys.argv[1]); from {} import main; main({}, {})"
 
+# With one seed for all workers, a task that iterates over a set writes the same bytes when it is run again.
+_HASH_SEED = str(int.from_bytes(os.urandom(4), "little") or 1)
+_children: "weakref.WeakSet[Child]" = weakref.WeakSet()
+
 
 class Child:
     def __init__(self, module: str = "minimr.runtime.worker") -> None:
         self.connection, theirs = Pipe()
         lifeline, self._lifeline = os.pipe()
         boot = _BOOT.format(module, theirs.fileno(), lifeline)
+        environment = dict(os.environ)
+        if not environment.get("PYTHONHASHSEED", "").isdigit():
+            environment["PYTHONHASHSEED"] = _HASH_SEED
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", boot, os.path.dirname(os.path.dirname(minimr.__file__))],
                 pass_fds=(theirs.fileno(), lifeline),
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 # Standard output is for records, so what C code prints goes to standard error.
                 stdout=2,
@@ -29,23 +38,40 @@ class Child:
                 start_new_session=True,
             )
         except BaseException:
-            os.close(self._lifeline)
+            self._let_go()
             raise
         finally:
             theirs.close()
             os.close(lifeline)
+        _children.add(self)
+
+    @property
+    def is_ours(self) -> bool:
+        """False once it is stopped, and in a fork of the process that started it."""
+        return self in _children
+
+    def _let_go(self) -> None:
+        _children.discard(self)
+        self.connection.close()
+        os.close(self._lifeline)
 
     def send(self, data: bytes) -> None:
         with suppress(OSError):  # Its death shows when the connection is next read.
             self.connection.send_bytes(data)
 
+    def kill(self) -> None:
+        """Does not wait, so that several can be dying at once."""
+        if self.is_ours:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+
     def stop(self) -> str:
         """Kills the process if it still lives, and says how it ended."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        if not self.is_ours:
+            return "its worker was stopped"
+        self.kill()
         status = self.process.wait()
-        self.connection.close()
-        os.close(self._lifeline)
+        self._let_go()
         if status >= 0:
             return f"its worker exited with status {status}"
         try:
@@ -53,3 +79,12 @@ class Child:
         except ValueError:
             name = "unnamed"
         return f"its worker was killed by signal {-status} ({name})"
+
+
+def _disown_children() -> None:
+    """A fork must neither keep its parent's workers alive, nor stop them when it exits."""
+    for child in list(_children):
+        child._let_go()
+
+
+os.register_at_fork(after_in_child=_disown_children)

@@ -1,10 +1,9 @@
 """`workers: 0`: tasks run in the calling thread, with nothing pickled but records, so a debugger sees all."""
 
-import psutil
-
 from minimr.runtime.backends import Launch
 from minimr.runtime.backends.local import LocalBackend
 from minimr.runtime.executor import Executor
+from minimr.runtime.machine import resident_bytes
 from minimr.runtime.messages import Assign, Cede, Failed, FromWorker, Ready
 from minimr.tasks.attempt import Failure
 
@@ -39,7 +38,7 @@ class InlineBackend(LocalBackend):
                     f"A function called sys.exit with status {stop.code}\n  {context.subject()}"
                 )
                 result = Failed(assign.attempt, failure, context.outcome, stop)
-            result.outcome.peak_rss = psutil.Process().memory_info().rss
+            result.outcome.peak_rss = resident_bytes()
             self.outbox.append(result)
         messages, self.outbox = self.outbox, []
         return [(0, message) for message in messages]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from minimr.runtime.backends import Launch, share_nodes
 from minimr.runtime.machine import default_memory
 from minimr.runtime.scratch import Scratch
+from minimr.runtime.signals import uninterrupted
 from minimr.shuffle.blobs import Blob, Location, read_local
 from minimr.tasks.context import Site
 
@@ -23,7 +24,8 @@ class LocalBackend:
 
     def begin(self, launch: Launch) -> None:
         self.launch = launch
-        self._scratch = Scratch(launch.scratch)
+        with uninterrupted():
+            self._scratch = Scratch(launch.scratch)
         self.site = Site(os.uname().nodename, self._scratch.path, launch.budget, launch.max_bad_records)
 
     def nodes_of(self, worker: int) -> frozenset[str]:

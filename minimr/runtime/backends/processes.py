@@ -2,14 +2,17 @@
 
 import os
 import pickle
+import select
 import sys
-from multiprocessing.connection import wait
+from collections.abc import Iterable
 
-from minimr.errors import InvalidJob
+from minimr.errors import InvalidJob, JobFailed
 from minimr.runtime.backends import Launch
+from minimr.runtime.backends.channel import Channel
 from minimr.runtime.backends.child import Child
 from minimr.runtime.backends.local import LocalBackend
 from minimr.runtime.messages import Assign, Cede, Died, Failed, FromWorker, Ready, Rest, Setup, Succeeded
+from minimr.runtime.signals import uninterrupted
 from minimr.shuffle.shipping import ship
 
 
@@ -31,14 +34,24 @@ class Shipment:
 
     def encode(self, message: Assign | Cede) -> bytes:
         if isinstance(message, Assign):
-            with self._project:
-                message = message._replace(task=ship(message.task, self._numbers))
+            try:
+                with self._project:
+                    message = message._replace(task=ship(message.task, self._numbers))
+            except Exception as error:
+                raise JobFailed(f"A task cannot be sent to the workers: {error}") from error
         return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
     def decode(self, data: bytes) -> FromWorker:
-        with self._project:
-            message: FromWorker = pickle.loads(data)
-        return message
+        return self.decode_all([data])[0]
+
+    def decode_all(self, pickles: Iterable[bytes]) -> list[FromWorker]:
+        try:
+            with self._project:
+                return [pickle.loads(data) for data in pickles]
+        except Exception as error:
+            raise JobFailed(
+                f"A task's keys or plan cannot be loaded outside its worker: {error!r}"
+            ) from error
 
 
 class ProcessBackend(LocalBackend):
@@ -47,16 +60,29 @@ class ProcessBackend(LocalBackend):
     def __init__(self, workers: int) -> None:
         super().__init__(workers)
         self.children: dict[int, Child] = {}
+        self._channels: dict[int, Channel] = {}
         self._busy: set[int] = set()
+        self._loading: set[int] = set()  # Sent this job's code, and not yet ready.
         self._job = 0
         self._setup = b""
         self._shipment: Shipment | None = None
-        self._refill()
+        try:
+            self._refill()
+        except BaseException:
+            self.close()
+            raise
 
     def _refill(self) -> None:
         for worker in range(self.workers):
-            if worker not in self.children:
-                self.children[worker] = Child()
+            if worker not in self.children or not self.children[worker].is_ours:
+                try:
+                    with uninterrupted():
+                        child = self.children[worker] = Child()
+                        self._channels[worker] = Channel(child.connection.fileno())
+                except OSError as error:
+                    raise JobFailed(
+                        f"Cannot start {self.workers} workers: {error}. Try fewer `workers`."
+                    ) from None
 
     def begin(self, launch: Launch) -> None:
         super().begin(launch)
@@ -65,58 +91,80 @@ class ProcessBackend(LocalBackend):
         setup = Setup(self._job, self.site, os.getcwd(), shipment.path, dict(os.environ), shipment.functions)
         self._setup = pickle.dumps(setup, pickle.HIGHEST_PROTOCOL)
         self._refill()
-        for child in self.children.values():
-            child.send(self._setup)
+        for worker in self.children:
+            self._set_up(worker)
+
+    def _set_up(self, worker: int) -> None:
+        self._loading.add(worker)
+        self._channels[worker].send(self._setup)
 
     def send(self, worker: int, message: Assign | Cede) -> None:
         assert self._shipment is not None
         if isinstance(message, Assign):
             self._busy.add(worker)
-        self.children[worker].send(self._shipment.encode(message))
+        self._channels[worker].send(self._shipment.encode(message))
 
     def receive(self, timeout: float) -> list[tuple[int, FromWorker]]:
-        workers = {child.connection: worker for worker, child in self.children.items()}
-        ready = wait(list(workers), timeout)
-        # One message at a time: acting on it may replace a worker whose next message would be stale.
-        for connection, worker in workers.items():
-            if connection in ready or self.children[worker].process.poll() is not None:
-                self.children[worker] = self.children.pop(worker)  # The others come first next time.
-                return self._read(worker)
-        return []
+        waiting = select.poll()
+        for channel in self._channels.values():
+            waiting.register(channel.descriptor, select.POLLIN | (select.POLLOUT if channel.unsent else 0))
+        stirring = dict(waiting.poll(timeout * 1000))
+        arrived: list[tuple[int, FromWorker]] = []
+        for worker, channel in self._channels.items():
+            if channel.descriptor in stirring:
+                channel.flush()
+                pickles = channel.receive()
+            else:
+                # A fork made by C code keeps the connection open after the worker's death.
+                pickles = [] if self.children[worker].process.poll() is None else None
+            if pickles is None:
+                # First, and the only death: no task may go to a replacement that is not yet ready.
+                return [(worker, Died(self._replace(worker))), *arrived]
+            if pickles:
+                arrived += self._decode(worker, pickles)
+        return arrived
 
-    def _read(self, worker: int) -> list[tuple[int, FromWorker]]:
+    def _decode(self, worker: int, pickles: list[bytes]) -> list[tuple[int, FromWorker]]:
         assert self._shipment is not None
-        connection = self.children[worker].connection
-        try:
-            # A process that the worker forked can keep the connection open after the worker's death.
-            data = connection.recv_bytes() if connection.poll() else None
-        except (EOFError, OSError):
-            data = None
-        if data is None:
-            return [(worker, Died(self._replace(worker)))]
-        message = self._shipment.decode(data)
-        if isinstance(message, (Succeeded, Failed)):
-            self._busy.discard(worker)
-        return [] if isinstance(message, Ready) and message.job != self._job else [(worker, message)]
+        messages = []
+        for message in self._shipment.decode_all(pickles):
+            if isinstance(message, Ready):
+                if message.job != self._job:
+                    continue
+                self._loading.discard(worker)
+            elif isinstance(message, (Succeeded, Failed)):
+                self._busy.discard(worker)
+            messages.append((worker, message))
+        return messages
 
     def _replace(self, worker: int) -> str:
-        self._busy.discard(worker)
-        cause = self.children.pop(worker).stop()
+        cause = self._stop([worker])[0]
         self._refill()
-        self.children[worker].send(self._setup)
+        self._set_up(worker)
         return cause
+
+    def _stop(self, workers: list[int]) -> list[str]:
+        with uninterrupted():
+            for worker in workers:
+                self.children[worker].kill()
+                del self._channels[worker]
+                self._busy.discard(worker)
+                self._loading.discard(worker)
+            return [self.children.pop(worker).stop() for worker in workers]
 
     def kill(self, worker: int) -> None:
         self._replace(worker)
 
     def end(self) -> None:
-        while self._busy:
-            self.children.pop(self._busy.pop()).stop()
-        for child in self.children.values():
-            child.send(pickle.dumps(Rest()))
+        # Loading that no worker has finished may never end, and the next job would wait behind it.
+        stuck = self._busy | (self._loading if len(self._loading) == len(self.children) else set())
+        self._stop([w for w, line in self._channels.items() if w in stuck or line.unsent or not line.in_step])
+        self._loading.clear()
+        for worker, channel in self._channels.items():
+            if self.children[worker].is_ours:
+                channel.send(pickle.dumps(Rest()))
         self._setup, self._shipment = b"", None
         super().end()
 
     def close(self) -> None:
-        while self.children:
-            self.children.popitem()[1].stop()
+        self._stop(list(self.children))
