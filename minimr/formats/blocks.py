@@ -1,0 +1,153 @@
+"""Cutting a file into blocks that can each be parsed alone. Put together, the blocks are the file.
+
+A description is JSON, and is kept in the store's manifests. Its keys:
+
+    format            text, csv, tsv, tbl, jsonl or parquet
+    encoding          Python's name for it
+    top               the offset after the byte-order mark and `skip_rows`
+    start             the offset of the first record; before it may lie a title and a header
+    delimiter         one character, or "" for a format without fields
+    padded            whether spaces around fields are dropped
+    columns           the names in the file's order, or null
+    spare             how many empty fields may follow the last column, as after a closing bar
+    verbatim          whether minimr wrote the file, so that a blank row is a record
+    types             column to type
+    missing           texts that mean None
+    spellings         column to "point", "comma", "day first" or "month first", as its first values prove;
+                      where `columns` is null, a table's columns go by their positions, from "0"
+    max_record_size   in bytes
+"""
+
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from minimr.columns import folded
+from minimr.errors import InvalidJob
+from minimr.formats.batch import BadRecord, Batch
+from minimr.formats.cutting import chunks
+from minimr.formats.extensions import compression_of
+from minimr.formats.layout import BLOCK, Layout
+from minimr.formats.lines import LineIndex, count_lines
+from minimr.formats.options import ReadOptions
+from minimr.formats.reading import ChunkReader
+from minimr.formats.run_records import RunRecords
+from minimr.formats.splits import InputFile, record_starts
+from minimr.formats.streams import Stream
+
+__all__ = ["Description", "boundaries", "columns_of", "count_lines", "describe", "read_block", "with_options"]
+
+Description = Mapping[str, Any]
+
+
+def describe(path: str, options: ReadOptions) -> dict[str, Any]:
+    """Of a compressed file, this describes the unpacked bytes."""
+    from minimr.formats.inspection import check_types, layout_of
+
+    layout = layout_of(path, options, RunRecords().output_of(path), any_type=True)
+    check_types(options.types or (), [(path, layout)])
+    return _description(layout)
+
+
+def _description(layout: Layout) -> dict[str, Any]:
+    description = layout._asdict() | {
+        "columns": None if layout.columns is None else list(layout.columns),
+        "types": dict(layout.types),
+        "missing": list(layout.missing),
+        "spellings": dict(layout.spellings),
+    }
+    del description["order"]
+    return description
+
+
+def _layout(description: Description) -> Layout:
+    return Layout(**description)._replace(
+        columns=columns_of(description),
+        types=tuple(description["types"].items()),
+        missing=tuple(description["missing"]),
+        spellings=tuple(description["spellings"].items()),
+    )
+
+
+def columns_of(description: Description) -> tuple[str, ...] | None:
+    """None where records have no fixed columns."""
+    return None if description["columns"] is None else tuple(description["columns"])
+
+
+def with_options(
+    description: Description, options: ReadOptions, name: str = "the stored file"
+) -> dict[str, Any]:
+    """The description under a job's own keys. Those that would need the file cut anew raise `InvalidJob`."""
+    from minimr.formats.inspection import check_keys, check_types, codec_name, with_types
+
+    layout = _layout(description)
+    if options.format == "text" and layout.format != "text":
+        layout = Layout("text", layout.encoding, layout.top, layout.top)
+    recoded = layout._replace(encoding=codec_name(options.encoding or layout.encoding))
+    for key, fits in (
+        ("format", options.format in (None, layout.format)),
+        ("delimiter", options.delimiter in (None, layout.delimiter)),
+        ("skip_rows", not options.skip_rows or layout.top > len(b"\xef\xbb\xbf")),
+        ("encoding", not recoded.recoded),
+    ):
+        if not fits:
+            raise InvalidJob(
+                f"`{key}` differs from how {name} was cut into blocks. Store it again with that key."
+            )
+    check_keys(name, layout.format, options)
+    layout = _renamed(recoded, options.columns) if options.columns else recoded
+    if layout.format != "jsonl":
+        check_types(options.types or (), [(name, layout)])
+    types = dict(layout.types) | dict(with_types(layout, options).types)
+    merged = options._replace(types=types, missing=options.missing or layout.missing)
+    return _description(with_types(layout, merged))
+
+
+def _renamed(layout: Layout, columns: tuple[str, ...]) -> Layout:
+    if layout.columns and set(map(folded, layout.columns)) == set(map(folded, columns)):
+        return layout
+    new_names = dict(zip(layout.columns or map(str, range(len(columns))), columns))
+    return layout._replace(
+        columns=columns,
+        # `columns` says that there is no header, so the row that was taken for one is a record.
+        start=layout.start if layout.verbatim else layout.top,
+        types=tuple((new_names[name], kind) for name, kind in layout.types if name in new_names),
+        spellings=tuple((new_names[name], way) for name, way in layout.spellings if name in new_names),
+    )
+
+
+def boundaries(path: str, description: Description, block_size: int) -> Iterator[int]:
+    """Where each block but the first begins, so neither 0 nor the file's size. The header is in the first."""
+    layout = _layout(description)
+    if layout.format == "parquet":
+        raise InvalidJob(f"{path} cannot be cut into blocks: a piece of a Parquet file cannot be read alone.")
+    if compression_of(path):
+        raise InvalidJob(f"{path} cannot be cut into blocks while it is compressed. Unpack it first.")
+    if layout.recoded:
+        raise InvalidJob(f"{path} cannot be cut into blocks in {layout.encoding}. Save it as UTF-8 first.")
+    return record_starts(InputFile(path, os.path.getsize(path), layout), block_size)
+
+
+def read_block(
+    description: Description,
+    data: bytes,
+    offset: int,
+    first_line: int,
+    name: str,
+    first_block: int,
+    columns: Sequence[str] | None,
+) -> Iterator[Batch | BadRecord]:
+    """Reads the stored block that began at `offset` as `Split.read` does. `name` stands for the file.
+
+    `first_line` is the number of its first line: 1 plus `count_lines` of the blocks before it.
+    """
+    layout = _layout(description)
+    start = max(layout.start - offset, 0)
+    file, lines = io.BytesIO(data), LineIndex(partial(io.BytesIO, data), name, first_line)
+    file.seek(start)
+    reader, blocks = ChunkReader(layout, columns, name), -(-(len(data) - start) // BLOCK)
+    for chunk in chunks(Stream(file, name), layout, start, lines.line_at):
+        if chunk.number >= first_block:
+            yield from reader.read(chunk, chunk.number, blocks)

@@ -1,0 +1,109 @@
+"""`types` and `missing`, applied to a column at a time."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+from minimr.errors import brief
+from minimr.formats.layout import Layout
+from minimr.formats.spellings import COMMA, DAY_FIRST, MONTH_FIRST, POINT, parse_date, parse_number
+
+Faults = dict[int, str]  # By position, why a record cannot be read.
+
+_PLAIN: dict[str, Callable[[str], Any]] = {
+    "int": int,
+    "float": float,
+    "decimal": Decimal,
+    "date": date.fromisoformat,
+}
+
+
+def without_missing(column: Sequence[Any], missing: frozenset[str]) -> Sequence[Any]:
+    if missing.isdisjoint(column):
+        return column
+    return list(map(dict.fromkeys(missing).get, column, column))
+
+
+class Converter:
+    def __init__(self, name: str, layout: Layout) -> None:
+        self._name = name
+        self._kind = dict(layout.types)[name]
+        self._missing = frozenset(layout.missing)
+        self._nulls = self._missing | {""}
+        self._spelling = _spelling(name, layout)
+
+    def texts(self, column: Sequence[str], faults: Faults) -> Sequence[Any]:
+        """A value that does not convert becomes None, and is noted in `faults`."""
+        nulls = self._nulls
+        if self._kind == "str":
+            return without_missing(column, nulls)
+        # With decimal commas, Python would misread 1.234.
+        if self._spelling != COMMA or "." not in "".join(column):
+            plain = _PLAIN[self._kind]
+            if not self._missing or self._missing.isdisjoint(column):
+                with suppress(ValueError, ArithmeticError):
+                    return list(map(plain, column))
+            with suppress(ValueError, ArithmeticError):
+                if self._spelling == COMMA:
+                    return [None if text in nulls else plain(text.replace(",", ".")) for text in column]
+                return [None if text in nulls else plain(text) for text in column]
+        return [self._careful(text, position, faults) for position, text in enumerate(column)]
+
+    def values(self, column: Sequence[Any], faults: Faults) -> Sequence[Any]:
+        """For formats whose values have types of their own."""
+        kinds = set(map(type, column))
+        if kinds == {str}:
+            return self.texts(column, faults)
+        if not self._missing and {kind.__name__.lower() for kind in kinds} <= {self._kind, "nonetype"} - {
+            "str"
+        }:
+            return column
+        converted = []
+        for position, value in enumerate(column):
+            if isinstance(value, (list, dict, bytes)):
+                faults.setdefault(position, self._cause(value, f"is not one {self._kind} value"))
+                value = None
+            elif isinstance(value, (int, float, Decimal)) and self._kind in ("int", "float", "decimal"):
+                # A true number has no spelling to doubt.
+                value = self._careful(str(value), position, faults, POINT)
+            elif value is not None:
+                value = self._careful(str(value), position, faults)
+            converted.append(value)
+        return converted
+
+    def _careful(self, text: str, position: int, faults: Faults, spelling: str | None = None) -> Any:
+        spelling = spelling or self._spelling
+        if self._kind == "str":
+            return None if text in self._nulls else text
+        if text in self._nulls or text.strip() in self._nulls:
+            return None
+        if spelling != COMMA or "." not in text:
+            with suppress(ValueError, ArithmeticError):
+                return _PLAIN[self._kind](text)
+        try:
+            if self._kind == "date":
+                return parse_date(text.strip(), spelling)
+            return parse_number(text.strip(), self._kind, spelling)
+        except ValueError as error:
+            faults.setdefault(position, self._cause(text, str(error)))
+        except ArithmeticError:
+            faults.setdefault(position, self._cause(text, "is out of range"))
+        return None
+
+    def _cause(self, value: Any, problem: str) -> str:
+        return (
+            f"In column {self._name!r}, {brief(value, 60)} {problem}. If it means no value, list it under "
+            "`missing`; to parse it yourself, take the column out of `types`."
+        )
+
+
+def _spelling(name: str, layout: Layout) -> str | None:
+    """The column's own, or else the one that the other typed columns agree on."""
+    types, spellings = dict(layout.types), dict(layout.spellings)
+    choices = {DAY_FIRST, MONTH_FIRST} if types[name] == "date" else {POINT, COMMA}
+    if spellings.get(name) in choices:
+        return spellings[name]
+    others = {spellings.get(other) for other, kind in types.items() if kind != "str"} & choices
+    return others.pop() if len(others) == 1 else None

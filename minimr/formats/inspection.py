@@ -1,0 +1,183 @@
+"""A file's layout, from its name, its first lines, its run record and the job's keys."""
+
+import codecs
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from minimr.columns import find_column
+from minimr.errors import InvalidJob, JobFailed, suggestion
+from minimr.formats.cutting import chunks
+from minimr.formats.dialect import Head, header_fields, sample_rows, table_layout
+from minimr.formats.extensions import format_of_file
+from minimr.formats.layout import BLOCK, DELIMITERS, Layout
+from minimr.formats.lines import count_lines
+from minimr.formats.options import ReadOptions
+from minimr.formats.spellings import spelling_of
+from minimr.formats.streams import open_whole, wrong_encoding
+
+if TYPE_CHECKING:
+    from minimr.record import OutputRecord
+
+_NEEDLESS_KEYS = {
+    "text": ("columns", "delimiter", "types", "missing"),
+    "jsonl": ("columns", "delimiter"),
+    "parquet": ("columns", "delimiter", "encoding", "skip_rows"),
+}
+
+
+def layout_of(
+    path: str, options: ReadOptions, output: "OutputRecord | None", any_type: bool = False
+) -> Layout:
+    """`output` is set if minimr wrote the file. With `any_type`, other `types` may be applied later."""
+    named = output["format"] if output else format_of_file(path)
+    if named in (None, "text") and (options.columns or options.delimiter or options.types):
+        named = "csv"
+    format = options.format or named or "text"
+    output = output if output and output["format"] == format else None
+    check_keys(path, format, options)
+    layout = Layout(format, codec_name(options.encoding), verbatim=output is not None)
+    if not os.path.getsize(path):
+        known = options.columns or tuple((output and output["columns"]) or ())
+        return layout._replace(columns=known, delimiter=DELIMITERS.get(format, ""))
+    if format == "parquet":
+        from minimr.formats.parquet_reading import parquet_layout
+
+        return with_types(parquet_layout(path, options, output), options)
+    _check_delimiter(options.delimiter or "", layout)
+    layout = layout._replace(max_record_size=options.max_record_size)
+    typed = any_type or options.types
+    head = _head(path, layout, options.skip_rows, BLOCK if format in DELIMITERS or typed else 1)
+    layout = layout._replace(top=head.offset, start=head.offset)
+    if format in DELIMITERS:
+        layout = _own_table(head, layout, options, output) if output else table_layout(head, layout, options)
+    if typed:
+        layout = layout._replace(spellings=_spellings(head, layout, None if any_type else options))
+    return with_types(layout, options)
+
+
+def check_keys(path: str, format: str, options: ReadOptions) -> None:
+    for key in _NEEDLESS_KEYS.get(format, ()):
+        if getattr(options, key):
+            raise InvalidJob(f"{path} is read as {format}, which has no use for `{key}`. Check `format`.")
+
+
+def codec_name(encoding: str | None) -> str:
+    try:
+        "a".encode(encoding or "utf-8")
+    except (LookupError, UnicodeError):
+        raise InvalidJob(f"`encoding`: there is no text encoding {encoding!r}.") from None
+    return codecs.lookup(encoding or "utf-8").name.removesuffix("-sig")
+
+
+def _check_delimiter(delimiter: str, layout: Layout) -> None:
+    try:
+        delimiter.encode(layout.codec)
+    except UnicodeError:
+        raise InvalidJob(f"The `delimiter` {delimiter!r} does not exist in {layout.encoding}.") from None
+
+
+def with_types(layout: Layout, options: ReadOptions) -> Layout:
+    """Takes `missing`, the size limit, and those of the `types` that name one of the layout's columns."""
+    types = dict(options.types or {})
+    if layout.format != "jsonl":
+        names = layout.columns or ()
+        types = {
+            names[at]: kind for name, kind in types.items() if (at := find_column(name, names)) is not None
+        }
+    return layout._replace(
+        types=tuple(types.items()), missing=tuple(options.missing), max_record_size=options.max_record_size
+    )
+
+
+def check_types(names: Iterable[str], layouts: Sequence[tuple[str, Layout]]) -> None:
+    """Refuses a key of `types` that is a column in none of the files."""
+    for name in names:
+        known: dict[str, None] = {}
+        for path, layout in layouts:
+            columns = layout.columns
+            if columns is None and layout.format == "jsonl":
+                head = _head(path, layout, 0, 16 * BLOCK)
+                columns = tuple(_json_columns(head, layout))
+                if not head.complete:
+                    break  # The column may come later.
+            elif columns is None:
+                raise InvalidJob(f"`types` needs named columns, and {path} has none. Set `columns`.")
+            if find_column(name, columns) is not None:
+                break
+            known |= dict.fromkeys(columns)
+        else:
+            if known:
+                raise InvalidJob(
+                    f"`types` names {name!r}, but {layouts[0][0]} has no such column.{suggestion(name, known)}"
+                )
+
+
+def _head(path: str, layout: Layout, skip_rows: int, size: int) -> Head:
+    """At least `size` bytes of lines, if there are so many."""
+    with open_whole(path, layout) as stream:
+        first = stream.read(4)
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and layout.encoding == "utf-8":
+        raise JobFailed(f"{path}, line 1: {wrong_encoding(layout.encoding)}")
+    marked = first.startswith(codecs.BOM_UTF8) and layout.codec == "utf-8" and not layout.verbatim
+    head = Head(path, len(codecs.BOM_UTF8) if marked else 0, 1, b"", False)
+    if size == 1 and not skip_rows:
+        return head
+    with open_whole(path, layout) as stream:
+        stream.read(head.offset)
+        for chunk in chunks(stream, layout._replace(format="text"), head.offset, 1):
+            head = head._replace(data=head.data + chunk.data)
+            if head.line <= skip_rows:
+                skipped = b"".join(head.data.splitlines(keepends=True)[: skip_rows + 1 - head.line])
+                head = head.after(len(skipped), count_lines(skipped))
+            if len(head.data) >= size:
+                return head
+    return head._replace(complete=True)
+
+
+def _own_table(head: Head, layout: Layout, options: ReadOptions, output: "OutputRecord") -> Layout:
+    layout = layout._replace(
+        delimiter=options.delimiter or DELIMITERS[layout.format], spare=int(layout.format == "tbl")
+    )
+    columns = tuple(output["columns"]) if output["columns"] else None
+    if output["header"] and not options.skip_rows:
+        for header in sample_rows(head, layout, 1):
+            columns = tuple(header_fields(head, layout, header))
+            layout = layout._replace(start=head.offset + header.record.end)
+        if options.columns and columns and set(options.columns) == set(columns):
+            return layout._replace(columns=columns)
+    return layout._replace(columns=options.columns or columns)
+
+
+def _json_columns(head: Head, layout: Layout) -> dict[str, list[Any]]:
+    import json
+
+    from minimr.formats.jsonl import decode_lines
+
+    columns: dict[str, list[Any]] = {}
+    for record in decode_lines(layout, head.data, json.JSONDecoder()).data:
+        for name, value in record.items() if isinstance(record, dict) else ():
+            columns.setdefault(name, []).append(value)
+    return columns
+
+
+def _spellings(head: Head, layout: Layout, options: ReadOptions | None) -> tuple[tuple[str, str], ...]:
+    """Of the typed columns, or without `options`, of all. Columns without names go by their positions."""
+    columns: dict[str, Sequence[Any]] = {}
+    if layout.format == "jsonl":
+        columns.update(_json_columns(head, layout))
+    elif layout.format in DELIMITERS:
+        rows = [row.fields for row in sample_rows(head.after(layout.start - head.offset, 0), layout, 1000)]
+        width = len(layout.columns or max(rows, key=len, default=()))
+        names = layout.columns or map(str, range(width))
+        columns.update(
+            zip(names, zip(*(row for row in rows if len(row) >= width - 1 + bool(layout.columns))))
+        )
+    if options:
+        typed = dict(with_types(layout, options).types)
+        columns = {name: values for name, values in columns.items() if name in typed}
+    found = {
+        name: spelling_of({value for value in values if isinstance(value, str) and len(value) < 50})
+        for name, values in columns.items()
+    }
+    return tuple((name, spelling) for name, spelling in found.items() if spelling)
