@@ -77,8 +77,10 @@ class Crew:
 
     def dismiss(self) -> set[Host]:
         """Stops what still runs, and gives the hosts that have scratch space to clear."""
+        # Loading that no worker has finished may never end, and the next job would wait behind it.
+        loaded = any(seat.ready for seat in self.seats.values())
         for seat in self.seats.values():
-            if seat.busy:
+            if seat.busy or not loaded:
                 self._roster.stop(seat.host, seat.thread)
         self._link.send([host.id for host in self._invited], p.End(self.job))
         return self._invited
@@ -95,17 +97,20 @@ class Crew:
             self._fill(worker)
 
     def receive(self, timeout: float) -> News:
-        # One letter at a time: acting on it may replace a process whose next letter would be stale.
         for worker in self._redealt:
             if self.seats[worker].ready and not self.seats[worker].busy:
                 return self._ready(worker)
         self._check_not_stuck()
-        self._roster.wait(lambda: self._roster.mail or self._roster.refusals, timeout)
-        if self._roster.refusals:
-            return _left_out(self._roster.refusals.popitem()[1])
-        if not self._roster.mail:
-            return []
-        host, message = self._roster.mail.popleft()
+        mail, refusals = self._roster.mail, self._roster.refusals
+        self._roster.wait(lambda: mail or refusals, timeout)
+        self._roster.catch_up()
+        news = _left_out(refusals.popitem()[1]) if refusals else []
+        # A death must come first, or what precedes it might earn a task for a process that is not ready.
+        while mail and not (news and isinstance(mail[0][1], (p.Exited, p.Gone))):
+            news += self._read(*mail.popleft())
+        return news
+
+    def _read(self, host: Host, message: p.FromAgent | p.Gone) -> News:
         match message:
             case p.Relayed(process, data) if process in self._workers:
                 return self._hear(self._workers[process], self._shipment.decode(data))

@@ -2,12 +2,14 @@
 
 import asyncio
 import inspect
+import os
 import pickle
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
+from weakref import WeakSet
 from zlib import crc32
 
 import dask
@@ -72,13 +74,15 @@ class Link:
     def __init__(self, cluster: Any) -> None:
         self.address, self._security = _address_and_security(cluster)
         self.timeouts = Timeouts.configured()
-        self.lost = False
+        self._ended = False
+        self._comm: Any = None
         self._inbox: SimpleQueue[tuple[str, str, Any]] = SimpleQueue()
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._converse())
         self._silent_ticks = 0
         self._thread = threading.Thread(target=self._run, name="minimr-link", daemon=True)
         self._thread.start()
+        _links.add(self)
         try:
             kind, _, why = self._inbox.get()
             if kind == "lost":
@@ -86,6 +90,14 @@ class Link:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def lost(self) -> bool:
+        return self._ended or not self._thread.is_alive()
+
+    @property
+    def waiting(self) -> int:
+        return self._inbox.qsize()
 
     def send(self, hosts: Sequence[str], message: ToAgent) -> None:
         self._post((hosts, pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
@@ -101,6 +113,7 @@ class Link:
 
     def close(self) -> None:
         self._call(self._task.cancel)
+        self._ended = True
         if threading.current_thread() is not self._thread:  # The garbage collector may run on any.
             self._thread.join(5)
 
@@ -108,8 +121,15 @@ class Link:
         self._call(self._outbox.put, item)
 
     def _call(self, function: Any, *arguments: Any) -> None:
-        with suppress(RuntimeError):  # The loop has closed, which `get` reports.
-            self._loop.call_soon_threadsafe(function, *arguments)
+        if not self.lost:
+            with suppress(RuntimeError):  # The loop has just closed, which `get` reports.
+                self._loop.call_soon_threadsafe(function, *arguments)
+
+    def disown(self) -> None:
+        """In a fork, whose copy of the socket would keep the job's workers alive after the master's death."""
+        if socket := getattr(getattr(self._comm, "stream", None), "socket", None):
+            with open(os.devnull) as nothing:
+                os.dup2(nothing.fileno(), socket.fileno(), inheritable=False)
 
     def _run(self) -> None:
         asyncio.set_event_loop(self._loop)
@@ -117,19 +137,17 @@ class Link:
         try:
             self._loop.run_until_complete(self._task)
         except (Exception, asyncio.CancelledError) as error:
-            why = _reason(error) or why
+            why = str(error) or why
         finally:
-            self.lost = True
+            self._ended = True
             self._inbox.put(("lost", "", why))
             self._loop.run_until_complete(_wind_down())
             self._loop.close()
 
     async def _converse(self) -> None:
-        self._comm: Any = None
         try:
             try:
-                # Dask's own limit does not cover a peer that accepts the connection and then says nothing.
-                await asyncio.wait_for(self._open(), self.timeouts.connect + 1)
+                await asyncio.wait_for(self._open(), self.timeouts.connect)
             except asyncio.TimeoutError:
                 raise OSError(f"no answer within {self.timeouts.connect:g} s") from None
             self._outbox = switchboard.Outbox(self._comm)
@@ -147,7 +165,8 @@ class Link:
     async def _open(self) -> None:
         security: Any = self._security or Security()  # type: ignore[no-untyped-call]
         credentials = security.get_connection_args("client")
-        comm = self._comm = await connect(self.address, self.timeouts.connect, **credentials)  # type: ignore[no-untyped-call]
+        # Dask's own limit is set past ours, since it does not cover a peer that accepts and then says nothing.
+        comm = self._comm = await connect(self.address, 2 * self.timeouts.connect, **credentials)  # type: ignore[no-untyped-call]
         await comm.write({"op": "run_function", "function": _pickled("install", "dask_scheduler", _HANDLER)})
         reply = await comm.read()
         if not isinstance(reply, dict) or reply["status"] != "OK":
@@ -165,14 +184,8 @@ class Link:
                         self._inbox.put(item)
 
 
-def _reason(error: BaseException) -> str:
-    """Dask wraps the system's own words, such as "Connection refused", in several errors."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(found := getattr(cause, "real_error", cause), OSError) and found.strerror:
-            return str(found.strerror)
-        cause = cause.__cause__
-    return str(error)
+_links: WeakSet[Link] = WeakSet()
+os.register_at_fork(after_in_child=lambda: [link.disown() for link in _links])
 
 
 async def _wind_down() -> None:

@@ -80,6 +80,12 @@ class Roster:
             if left <= 0:
                 return
 
+    def catch_up(self) -> None:
+        """Takes in the news that has arrived so far."""
+        for _ in range(self.link.waiting):
+            if item := self.link.get(0):
+                self._take(*item)
+
     def _take(self, kind: str, id: str, value: Any) -> None:
         if kind == "data":
             self._sort(id, pickle.loads(value))

@@ -20,5 +20,5 @@ def first_unseen(inputs: Iterable[str], staging_folders: Iterable[str]) -> str |
             return f"cannot read the input {path}"
     for path in staging_folders:
         if not os.access(path, os.W_OK | os.X_OK):
-            return f"cannot write in the output's folder {os.path.dirname(path)}, or has another folder there"
+            return f"cannot see, or cannot write in, the output's folder {path}"
     return None

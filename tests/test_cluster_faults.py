@@ -1,0 +1,285 @@
+"""Dask workers, schedulers and masters that come, go, or do not fit."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+import pytest
+from support import tasks_of
+
+import minimr
+
+dask = pytest.importorskip("dask")
+pytest.importorskip("distributed")
+
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def is_dead(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+class Farm:
+    """A scheduler whose workers are processes of their own, as `dask worker` starts them."""
+
+    def __init__(self, cluster, folder):
+        self.cluster = cluster
+        self.address = cluster.scheduler_address
+        self.workers = {}
+        self._folder = folder
+
+    def start(self, name, threads=1, before="", prefix=(), **environment):
+        """`before` is Python code that the worker runs first."""
+        options = [*LOOPBACK, "--no-nanny"]
+        options += ["--name", name, "--nthreads", str(threads), "--local-directory", str(self._folder / name)]
+        program = f"from distributed.cli.dask_worker import main\n{before}\nmain()"
+        command = [*prefix, sys.executable, "-c", program, self.address, *options]
+        self.workers[name] = subprocess.Popen(
+            command, env=os.environ | environment, stderr=subprocess.DEVNULL
+        )
+
+    def wait(self):
+        expected = sum(worker.poll() is None for worker in self.workers.values())
+        wait_for(lambda: len(self.cluster.scheduler.workers) == expected)
+
+    def run(self, job, **settings):
+        self.wait()
+        return minimr.run(job, cluster=self.address, **settings)
+
+
+@pytest.fixture
+def farm(new_dask_cluster, tmp_path):
+    with new_dask_cluster(n_workers=0) as cluster:
+        farm = Farm(cluster, tmp_path)
+        yield farm
+        for worker in farm.workers.values():
+            worker.kill()
+            worker.wait()
+
+
+class Gate:
+    """Holds the processes that pass through it until it is opened."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        folder.mkdir()
+
+    def __call__(self):
+        (self._folder / f"{os.getpid()}-{os.getppid()}").touch()
+        while not (self._folder / "open").exists():
+            time.sleep(0.01)
+
+    def held(self, count):
+        """Each held process with its Dask worker's, once there are this many."""
+        wait_for(lambda: len(os.listdir(self._folder)) >= count)
+        return dict(map(int, name.split("-")) for name in os.listdir(self._folder))
+
+    def open(self):
+        (self._folder / "open").touch()
+
+
+@pytest.fixture
+def gates(tmp_path):
+    made = [Gate(tmp_path / f"gate-{number}") for number in range(2)]
+    yield made
+    for gate in made:
+        gate.open()
+
+
+@pytest.fixture
+def background():
+    pool = ThreadPoolExecutor()
+    yield pool.submit
+    pool.shutdown(wait=False)
+
+
+def gated_job(map_gate, reduce_gate):
+    def emit(number):
+        map_gate()
+        minimr.increment("mapped")
+        yield number % 20, number
+
+    def total(key, values):
+        reduce_gate()
+        yield key, sum(values)
+
+    return minimr.Job(input=minimr.records(range(200)), map=emit, reduce=total, split_size=500, reducers=10)
+
+
+def check_totals(result):
+    assert dict(result) == {key: sum(range(key, 200, 20)) for key in range(20)}
+    assert result.counters["mapped"] == 200
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_worker_lost_during_the_shuffle_has_its_map_output_made_again(farm, gates, background, blow):
+    farm.start("lost", threads=3)
+    farm.start("lasting")
+    with dask.config.set({"minimr.timeouts.silence": "3s"} if blow == signal.SIGSTOP else {}):
+        running = background(farm.run, gated_job(*gates), retries=2)
+        gates[0].held(4)
+        gates[0].open()
+        reducers = gates[1].held(4)
+        farm.workers["lost"].send_signal(blow)
+        gates[1].open()
+        result = running.result(60)
+    check_totals(result)
+    hosts = {worker["worker"]: worker["host"] for worker in result.record["workers"]}
+    assert {hosts[task["worker"]].rpartition(":")[2] for task in tasks_of(result, "map", "superseded")} == {
+        "lost"
+    }
+    assert {hosts[task["worker"]].rpartition(":")[2] for task in tasks_of(result, "map")} == {"lasting"}
+    farm.workers["lost"].send_signal(signal.SIGCONT)
+    wait_for(lambda: all(map(is_dead, reducers)))
+
+
+def test_workers_join_during_a_job_even_after_all_were_lost_and_misfits_are_left_out(
+    farm, gates, background, capsys
+):
+    farm.start("first")
+    running = background(farm.run, gated_job(*gates))
+    gates[0].open()
+    gates[1].held(1)
+    farm.start("misfit", before="import minimr; minimr.__version__ = '0.0'")
+    farm.start("second")
+    gates[1].held(2)
+    wait_for(lambda: "goes on without it" in capsys.readouterr().err)
+    for name in ("first", "second"):
+        farm.workers[name].kill()
+    farm.start("third")
+    gates[1].held(3)
+    gates[1].open()
+    result = running.result(60)
+    check_totals(result)
+    assert [worker["host"].rpartition(":")[2] for worker in result.record["workers"]] == [
+        "first",
+        "second",
+        "third",
+    ]
+
+
+def test_no_workers_at_the_start_or_later_is_an_error(farm, gates, background):
+    refusal = pytest.raises(minimr.InvalidJob, match=f"{farm.address} has no workers")
+    with dask.config.set({"minimr.timeouts.workers": 0.2}), refusal:
+        farm.run(gated_job(*gates))
+    farm.start("only")
+    with dask.config.set({"minimr.timeouts.workers": 3}):
+        running = background(farm.run, gated_job(*gates))
+        gates[0].held(1)
+        farm.workers["only"].kill()
+        with pytest.raises(minimr.JobFailed, match="lost all its workers"):
+            running.result(60)
+
+
+def test_a_killed_scheduler_fails_the_job_and_ends_its_work(farm, gates, background, tmp_path):
+    contact, scratch = tmp_path / "scheduler.json", tmp_path / "scratch"
+    command = [sys.executable, "-m", "distributed.cli.dask_scheduler", *LOOPBACK, "--port", "0"]
+    with subprocess.Popen([*command, "--scheduler-file", contact], stderr=subprocess.DEVNULL) as scheduler:
+        try:
+            wait_for(lambda: contact.exists() and contact.read_text().endswith("}"))
+            farm.address = json.loads(contact.read_text())["address"]
+            farm.start("only")
+            running = background(minimr.run, gated_job(*gates), cluster=farm.address, scratch=scratch)
+            (process,) = gates[0].held(1)
+        finally:
+            scheduler.kill()
+    with pytest.raises(minimr.JobFailed, match=f"scheduler at {farm.address} was lost"):
+        running.result(60)
+    wait_for(lambda: is_dead(process) and not os.listdir(scratch))
+
+
+@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_master_leaves_no_work_scratch_or_output(dask_cluster, tmp_path, blow):
+    (tmp_path / "in.txt").write_text("a\n")
+    (tmp_path / "fns.py").write_text(
+        "import os, time\n"
+        "def emit(line):\n"
+        "    yield line, 1\n"
+        "def stay(key, values):\n"
+        "    open(f'{os.getpid()}.pid', 'w').close()\n"
+        "    time.sleep(600)\n"
+    )
+    (tmp_path / "job.yaml").write_text(
+        "{input: in.txt, map: 'fns:emit', reduce: 'fns:stay', scratch: s, output: out}"
+    )
+    command = [sys.executable, "-m", "minimr", "run", "job.yaml", "--cluster", dask_cluster.scheduler_address]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as master:
+        try:
+            (mark,) = wait_for(lambda: list(tmp_path.glob("*.pid")))
+            assert list(tmp_path.glob("s/*/*"))
+        finally:
+            master.send_signal(blow)
+        assert master.wait(60) == (130 if blow == signal.SIGINT else -blow)
+    wait_for(lambda: is_dead(int(mark.stem)) and not os.listdir(tmp_path / "s"))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_an_unreachable_scheduler_is_named(listens):
+    with socket.socket() as held, dask.config.set({"minimr.timeouts.connect": 0.5}):
+        held.bind(("127.0.0.1", 0))
+        if listens:
+            held.listen()
+        address = f"tcp://127.0.0.1:{held.getsockname()[1]}"
+        with pytest.raises(minimr.InvalidJob, match=f"Cannot reach a Dask scheduler at {address}: no answer"):
+            minimr.run(minimr.Job(input=minimr.records([(1, 1)]), reduce=sum), cluster=address)
+
+
+def test_workers_without_this_minimr_or_python_are_named(farm, gates):
+    farm.start("none", before="import sys; sys.modules['minimr'] = None")
+    farm.start("older", before="import minimr; minimr.__version__ = '0.0'")
+    version = "collections.namedtuple('V', 'major minor micro level serial')(3, 99, 0, 'final', 0)"
+    farm.start("newer python", before=f"import collections, sys; sys.version_info = {version}")
+    with pytest.raises(minimr.InvalidJob) as refusal:
+        farm.run(gated_job(*gates))
+    addresses = {worker.name: address for address, worker in farm.cluster.scheduler.workers.items()}
+    for name, why in (
+        ("none", "has no working minimr"),
+        ("older", "has minimr 0.0,"),
+        ("newer python", "runs Python 3.99,"),
+    ):
+        assert f"{addresses[name]} {why}" in str(refusal.value)
+
+
+def test_a_host_that_cannot_see_the_files_is_named_before_work_starts(farm, tmp_path):
+    if subprocess.run(
+        "unshare -rm mount -t tmpfs none .", shell=True, cwd=tmp_path, capture_output=True
+    ).returncode:
+        pytest.skip("needs mount namespaces")
+    hidden = tmp_path / "hidden"
+    hidden.mkdir()
+    for file in (hidden / "absent.txt", hidden / "other.txt", tmp_path / "shared.txt"):
+        file.write_text("a\n")
+    script = 'mount -t tmpfs none "$0" && echo different > "$0/other.txt" && exec "$@"'
+    farm.start("blind", prefix=["unshare", "-rm", "sh", "-c", script, hidden])
+    cases = [
+        (hidden / "absent.txt", None, f"cannot read the input {hidden}/absent.txt"),
+        (hidden / "other.txt", None, f"has another file at {hidden}/other.txt"),
+        (
+            tmp_path / "shared.txt",
+            hidden / "out",
+            f"cannot see, or cannot write in, the output's folder {hidden}",
+        ),
+    ]
+    for source, output, why in cases:
+        job = minimr.Job(input=source, map=lambda line: (tmp_path / "began").touch(), output=output)
+        with pytest.raises(minimr.InvalidJob, match=rf":blind \(tcp://127.0.0.1:\d+\) {why}"):
+            farm.run(job)
+    assert not (tmp_path / "began").exists()
