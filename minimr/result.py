@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from minimr.formats.batch import Batch
-from minimr.formats.files import find_files, inspect_files, plan_splits
-from minimr.formats.options import ReadOptions
+from minimr.formats.outputs import read_back
 from minimr.job.project import Project
 from minimr.report.model import run_of
 from minimr.report.verdict import judge
@@ -31,9 +29,7 @@ class Result:
     def batches(self) -> Iterator[list[Any]]:
         """The records, a list at a time."""
         if self._spool is None:
-            files = inspect_files(find_files([self.record["output"]["path"]], "/"), ReadOptions())
-            for split in plan_splits(files, 1 << 60, {}):
-                yield from (batch.data for batch in split.read(0, None) if isinstance(batch, Batch))
+            yield from read_back(self.record["output"]["path"])
             return
         for number in range(len(self._spool.sizes)):
             with self._project:

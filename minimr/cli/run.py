@@ -4,7 +4,7 @@ import argparse
 import io
 import os
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
 from minimr.engine import Engine
@@ -97,4 +97,5 @@ def _print_summary(result: "Result") -> None:
     from minimr.report.verdict import judge
 
     report = summary(judge(run_of(result.record)), columns_of(sys.stderr))
-    sys.stderr.write(encodable(report, sys.stderr.encoding))
+    with suppress(OSError):  # The job has succeeded, even if nobody is left to hear of it.
+        sys.stderr.write(encodable(report, sys.stderr.encoding))

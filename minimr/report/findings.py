@@ -30,7 +30,9 @@ def matters(seconds: float, run: Measures) -> bool:
 
 def findings(run: Measures) -> Iterator[Finding]:
     for step in run.steps:
-        reducers = _skew(step, run) or _too_few_reducers(step, run) or _slow_reducer(step, run)
+        # These explain the same wait, so only one is told. Of equal savings, the first wins.
+        rivals = (_skew(step, run), _too_few_reducers(step, run), _slow_reducer(step, run))
+        reducers = max(filter(None, rivals), key=lambda finding: finding.saving, default=None)
         for finding in filter(None, (reducers, _slow_map(step, run), _slow_plan(step, run))):
             if len(run.steps) > 1:
                 where = f"In the step {clipped(step.step.name)}"
@@ -63,9 +65,7 @@ def _skew(step: StepMeasures, run: Measures) -> Finding | None:
     if costly and finding.culprit is _longest(step.reduces):
         finding.detail += f" Evenly shared, the reducers' work would have ended {duration(unused)} sooner."
         finding.saving = unused
-    elif costly:
-        return None  # Time was lost, but not to this reducer.
-    else:
+    elif not costly:
         finding.detail += (
             f" On {counted(len(run.workers), 'worker')} that cost little ({duration(unused)} of waiting); "
             "it costs more with more workers or data."

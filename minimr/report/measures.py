@@ -52,7 +52,8 @@ class StepMeasures:
         self.reducers = [Reducer(index, attempts[index]) for index in sorted(attempts)]
         self.reduces = self.done("reduce")
         self.records = sum(reducer.records_in for reducer in self.reducers)
-        self.mean_load = sum(reducer.load for reducer in self.reducers) / max(len(self.reducers), 1)
+        loads = [reducer.load for reducer in self.reducers if reducer.done]
+        self.mean_load = sum(loads) / max(len(loads), 1)
         floors = (self._floor_of(hot) for hot in step.hot_keys[:20] if hot.handling == "whole")
         self.floors = [floor for floor in floors if floor]
 
@@ -97,6 +98,7 @@ class Measures:
         shuffles = [step for step in self.steps if step.imbalance]
         self.main = max(shuffles, key=lambda step: total_seconds(step.reduces), default=None)
         self.imbalance = self.main.imbalance if self.main else None
+        self.cut_key = next((hot for step in run.steps for hot in step.hot_keys if hot.pieces > 1), None)
 
     def unused(self, tasks: Sequence[Task]) -> float:
         """How much sooner these tasks would have ended if all workers had shared them evenly."""

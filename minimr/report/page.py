@@ -66,8 +66,8 @@ def _one_run(verdict: Verdict) -> Iterator[Markup]:
     )
     yield _timeline(element("div", class_="timeline"))
     if verdict.measures.main:
-        explanation = note("Load is records in plus records out. The dashed line is the mean.")
-        yield card("Load and keys by reducer", explanation, element("div", id="reducers"))
+        explanation = note("A reducer's load is its records in plus out. The dashed line is the mean.")
+        yield card("Records and keys by reducer", explanation, element("div", id="reducers"))
     yield from tables(run)
     if verdict.measures.tasks:
         yield card("CPU and memory by worker", element("div", id="workers"))
@@ -99,9 +99,7 @@ def _timeline(*panels: Markup) -> Markup:
     return card(
         "Timeline",
         element("nav", element("span", *views), element("span", *zooms)),
-        element(
-            "noscript", note("The charts need JavaScript. `minimr report --format svg` draws without it.")
-        ),
+        element("noscript", note("The charts need JavaScript. The svg format draws without it.")),
         element("div", id="legend"),
         *panels,
         note("Point at a bar for details. Drag across to zoom, shift-drag to pan, double-click to reset."),

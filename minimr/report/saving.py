@@ -20,7 +20,7 @@ def documents(record: RunRecord) -> dict[str, str]:
 
 def save_failure(error: JobFailed, record: RunRecord, resolved: ResolvedJob) -> None:
     """Keeps the record and report, and says where in the error. No trouble here may hide that error."""
-    record["error"] = str(error)
+    record["error"] = f"{error}\n\n{error.traceback}".rstrip()
     for folder, mode in ((_beside_output(resolved), 0o777), (_in_cache(), 0o700)):
         if folder:
             with suppress(Exception):

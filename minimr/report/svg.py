@@ -61,6 +61,8 @@ class _Picture:
         self._y += 26
         self._text(verdict.label, _MARGIN, self._y, "ink", font_size=13, font_weight=600)
         figures = [f"{figure.name} {figure.value}" for figure in verdict.figures[:3]]
+        if cut := verdict.measures.cut_key:
+            figures.append(f"key {clipped(cut.key, 16)} cut into {cut.pieces} pieces")
         self._text(" · ".join(figures), max(_LEFT, _MARGIN + 8 * len(verdict.label) + 12), self._y, "soft")
         if verdict.measures.main:
             self._text("load over the mean", _LOADS, self._y, "soft")

@@ -8,6 +8,15 @@ from minimr.report.model import Run
 from minimr.report.words import clipped, counted, duration, percent, times, uncapital
 
 _BRIEF_SECONDS = 0.25
+_AGAINST_IDLING = {
+    "scan": "Split the input into several files, which are scanned in parallel.",
+    "map": "Give the maps smaller pieces, with a lower `split_size` or more files.",
+    "plan": "",
+    "combine": "Raise `reducers`, so that hot keys are combined in more pieces.",
+    "reduce": "Raise `reducers`, so that the work comes in smaller pieces.",
+    "sort": "Raise `reducers`, or set a `limit` if only the first records matter.",
+    "limit": "",
+}
 
 
 class Figure(Struct):
@@ -54,7 +63,7 @@ def _main_finding(run: Measures) -> Finding:
     # Skew, spills and lost workers are worth knowing of even while they are cheap.
     main, *others = sorted(found, key=lambda finding: -finding.saving if matters(finding.saving, run) else 0)
     if others:
-        main.detail += f" Less costly: {uncapital(others[0].headline)}"
+        main.detail += f" Also, {uncapital(others[0].headline)}"
     return main
 
 
@@ -78,7 +87,7 @@ def _failure(run: Measures) -> Finding:
         "failure",
         f"The job {stopped} in {task.title} of the step {clipped(step.name)}.",
         detail,
-        f"{advice} `workers: 0` runs it under a debugger."
+        f"{advice} With `workers: 0`, a debugger can stop in the function."
         if task.state == "failed"
         else against_losses(task),
         culprit=task,
@@ -99,6 +108,11 @@ def _untroubled(run: Measures) -> Finding:
             f"and publishing. {balance}".strip(),
             "For many short jobs, keep the workers warm in one `minimr.Engine`.",
         )
+    idle = {kind: run.unused([task for task in run.tasks if task.kind == kind]) for kind in _AGAINST_IDLING}
+    kind = max(idle, key=idle.__getitem__)
+    if matters(idle[kind] / 2, run):
+        detail = f"Evenly shared, they would have ended {duration(idle[kind])} sooner. {balance}".strip()
+        return Finding("idle", f"Workers stood idle during the {kind} tasks.", detail, _AGAINST_IDLING[kind])
     cpu = sum(task.cpu for task in run.tasks)
     mapping = total_seconds([task for task in run.tasks if task.kind == "map"])
     busy = f"The workers were busy {percent(run.busy)} of the time."
@@ -116,7 +130,10 @@ def _untroubled(run: Measures) -> Finding:
             f"{busy} {balance}".strip(),
             "Make the maps do less for each record, or give the job more cores.",
         )
-    headline = "The work was evenly shared." if run.busy >= 0.6 else "No one task held up the rest."
+    even = run.busy >= 0.6 and (run.imbalance or 1) < SKEWED
+    headline = "The work was evenly shared." if even else "No task held up the rest."
+    if even and run.cut_key:
+        headline = f"The work was evenly shared, although the key {clipped(run.cut_key.key)} is hot."
     return Finding("balanced", headline, f"{busy} {balance}".strip(), "")
 
 
@@ -125,7 +142,7 @@ def _balance(run: Measures) -> str:
     sentences = []
     if run.main and run.imbalance and len(run.main.reducers) > 1 and run.imbalance < SKEWED:
         sentences.append(f"The fullest reducer had {times(run.imbalance)} times the mean load.")
-    if cut := next((hot for step in run.run.steps for hot in step.hot_keys if hot.pieces > 1), None):
+    if cut := run.cut_key:
         sentences.append(f"The hot key {clipped(cut.key)} was cut into {cut.pieces} pieces.")
     if any(step.strategy == "broadcast" for step in run.run.steps):
         sentences.append("A join copied its small side, and so needed no reducers.")

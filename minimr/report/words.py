@@ -18,7 +18,7 @@ def percent(part: float, whole: float = 1) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.2f}" if ratio < 1.5 else f"{ratio:.1f}"
+    return f"{ratio:.{2 if ratio < 1.495 else 1 if ratio < 20 else 0}f}"
 
 
 def counted(count: int, noun: str) -> str:

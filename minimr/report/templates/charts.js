@@ -40,7 +40,7 @@ function drawReducers(holder, run) {
   sections.forEach((section, number) => {
     const lanes = section.lanes.filter((lane) => lane.load !== undefined);
     const step = sections.length > 1 ? ` · ${section.title}` : "";
-    drawColumns(holder.children[2 * number], lanes, "load", `Load${step}`);
+    drawColumns(holder.children[2 * number], lanes, "load", `Records in and out${step}`);
     drawColumns(holder.children[2 * number + 1], lanes, "keys", `Keys${step}`);
   });
 }
@@ -50,8 +50,8 @@ function usageAt(lane, samples, time) {
   const task = lane.tasks.find(({ start, end }) => start <= time && time <= end);
   const sample = samples.find(([moment]) => moment >= time);
   if (task && sample && sample[0] <= task.end) return { cpu: sample[1], memory: sample[2] };
-  if (task) return { cpu: task.cpu / Math.max(task.end - task.start, 1), memory: task.memory };
-  return { cpu: 0, memory: samples.findLast(([moment]) => moment < time)?.[2] ?? 0 };
+  const memory = task?.memory || (samples.findLast(([moment]) => moment < time)?.[2] ?? 0);
+  return { cpu: task ? task.cpu / Math.max(task.end - task.start, 1) : 0, memory };
 }
 
 function drawUsage(holder, run, measure, title, most) {

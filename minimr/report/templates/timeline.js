@@ -86,8 +86,9 @@ function drawLoad(svg, { lane, section, top, height }, left, width, marks) {
   marks.add(lane.blamed ? "bar blamed" : "bar", outline);
   marks.add("mean", `M${left + unit} ${top}v${height}`);
   if (roomy && height >= LABEL_HEIGHT) {
+    const digits = ratio < 1.495 ? 2 : ratio < 20 ? 1 : 0;
     const place = { x: left + Math.max(ratio, 1) * unit + 6, y: top + height / 2 + 4 };
-    shape(svg, "text", { class: lane.blamed ? "blamed" : "", ...place }, `${ratio.toFixed(ratio < 1.5 ? 2 : 1)}×`);
+    shape(svg, "text", { class: lane.blamed ? "blamed" : "", ...place }, `${ratio.toFixed(digits)}×`);
   }
 }
 
@@ -95,7 +96,10 @@ function drawCallout(svg, run, { top, height }, scale, width) {
   const text = shape(svg, "text", { class: "blamed callout", y: top + height + 13 }, `↑ ${run.label}`);
   const length = text.getComputedTextLength();
   if (length > width - 8) fill(text, { textLength: width - 8, lengthAdjust: "spacingAndGlyphs" });
-  text.setAttribute("x", Math.max(Math.min(scale.x(run.culprit.start), width - length - 4), 4));
+  const [start, end] = [scale.x(run.culprit.start), scale.x(run.culprit.end)];
+  const leftwards = start + length > width - 4 && end > length + 4;
+  if (leftwards) text.textContent = `${run.label} ↑`;
+  text.setAttribute("x", Math.max(Math.min(leftwards ? end - length : start, width - length - 4), 4));
 }
 
 function taskAt(rows, scale, x, y) {
@@ -135,7 +139,7 @@ function drawTimeline(holder, run) {
   for (const row of rows) {
     const { lane, top, height } = row;
     const y = top + height / 2 + 4;
-    const clear = height >= LABEL_HEIGHT || (y - labelled > 24 && !(Math.abs(top - blamed?.top) < 10));
+    const clear = height >= LABEL_HEIGHT || (y - labelled > 24 && !(Math.abs(top - blamed?.top) < 14));
     if (clear) {
       shape(svg, "text", { class: `lane${lane.blamed ? " blamed" : ""}`, x: scale.left - 8, y }, lane.label);
       labelled = y;

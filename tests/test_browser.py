@@ -1,0 +1,128 @@
+"""The report page in headless Chromium."""
+
+import shutil
+
+import pytest
+from report_records import HOSTILE, balanced, hostile, huge, record, skewed, task
+
+from minimr.report.comparison import judge_all
+from minimr.report.model import run_of
+from minimr.report.rendering import write_report
+
+playwright = pytest.importorskip("playwright.sync_api", reason="the browser tests need playwright")
+expect = playwright.expect
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+]
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="the browser tests need chromium on PATH")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens the page of some records. Any console message, dialog or request for another file fails the test."""
+    path, troubles = tmp_path / "report.html", []
+    page = browser.new_page(viewport={"width": 1200, "height": 1400})
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda trouble: troubles.append(trouble))
+    page.on("request", lambda request: request.url == path.as_uri() or troubles.append(request.url))
+
+    def open_page(*records):
+        write_report(judge_all([run_of(made) for made in records]), str(path))
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    page.close()
+    assert troubles == []
+
+
+def point_at(page, label, share):
+    """Moves to the lane with this label, `share` of the way across the timeline."""
+    timeline = page.locator(".timeline").first
+    lane, whole = timeline.get_by_text(label, exact=True).bounding_box(), timeline.bounding_box()
+    page.mouse.move(whole["x"] + share * whole["width"], lane["y"] + lane["height"] / 2, steps=2)
+
+
+def drag(page, label, start, end):
+    point_at(page, label, start)
+    page.mouse.down()
+    point_at(page, label, end)
+    page.mouse.up()
+
+
+def test_hover_and_zoom(visit):
+    page = visit(skewed())
+    ticks = page.locator(".timeline .tick")
+    expect(page.locator(".callout")).to_contain_text("slowest: key 'guest'")
+    point_at(page, "reducer 2", 0.5)
+    expect(page.locator("#tip")).to_contain_text("Reducer 2")
+    expect(page.locator("#tip")).to_contain_text("70,000 in")
+    point_at(page, "reducer 0", 0.5)
+    expect(page.locator("#tip")).to_be_hidden()
+
+    drag(page, "reducer 0", 0.21, 0.26)
+    expect(ticks.first).to_contain_text("1.")
+    expect(ticks.last).to_contain_text("1.")
+    point_at(page, "reducer 0", 0.5)
+    expect(page.locator("#tip")).to_contain_text("Reducer 0")
+    page.get_by_role("button", name="Reset").click()
+    expect(ticks.last).to_have_text("8 s")
+    page.get_by_role("button", name="Zoom in").click()
+    expect(ticks.first).to_have_text("2 s")
+
+    page.get_by_role("button", name="By worker").click()
+    expect(page.locator(".timeline .lane")).to_have_text([f"worker {n}" for n in range(4)])
+
+
+def test_retries_spills_and_takeovers_are_marked(visit):
+    tasks = [
+        task("reduce", 0, 0, 1, state="lost", error="killed"),
+        task("reduce", 0, 1, 4, attempt=2, spills=[2]),
+        task("reduce", 0, 3, 4, 1, takeover=1, taken_from=0),
+    ]
+    page = visit(record(tasks))
+    for mark in ("failed", "retry", "spilled", "takeover"):
+        expect(page.locator(f".timeline .{mark}")).to_be_visible()
+
+
+def test_compared_runs_zoom_together(visit):
+    page = visit(skewed(), balanced())
+    page.get_by_role("button", name="Zoom in").click()
+    for timeline in range(2):
+        expect(page.locator(".timeline").nth(timeline).locator(".tick").first).to_have_text("2 s")
+
+
+def test_users_text_stays_text(visit):
+    page = visit(hostile())
+    point_at(page, "map, worker 0", 0.15)
+    expect(page.locator("#tip")).to_contain_text(HOSTILE[:37])
+    assert page.locator("img").count() == 0
+
+
+@pytest.mark.parametrize("made", [skewed(), hostile("failed"), record([])])
+def test_a_narrow_page_does_not_scroll_sideways(visit, made):
+    page = visit(made)
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.reload()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_ten_thousand_tasks_stay_usable(visit):
+    page = visit(huge())
+    assert page.locator("*").count() < 1000
+    point_at(page, "map, worker 3", 0.3)
+    expect(page.locator("#tip")).to_contain_text("map task")
+    drag(page, "map, worker 3", 0.3, 0.32)
+    expect(page.locator(".timeline .tick").first).not_to_have_text("0 s")
