@@ -13,12 +13,12 @@ from minimr.errors import InvalidJob, JobFailed, MinimrError
 from minimr.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from minimr.blockstore import Store
     from minimr.engine import Engine, run
     from minimr.job.job import Job
     from minimr.job.records import records
     from minimr.plugins import partitioner, placement
     from minimr.result import Result
-    from minimr.store import Store
     from minimr.tasks.helpers import current_file, increment, per_worker
 
 __all__ = [
@@ -44,7 +44,7 @@ _HOMES = {
     "Engine": "engine",
     "Job": "job.job",
     "Result": "result",
-    "Store": "store",
+    "Store": "blockstore",
     "current_file": "tasks.helpers",
     "increment": "tasks.helpers",
     "partitioner": "plugins",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Protocol
 
-from minimr.errors import JobFailed
+from minimr.errors import InvalidJob, JobFailed
 from minimr.flow.spool import Spool, Spooled, SpooledRecords
 from minimr.flow.stages import Assignment, Done, Flow, Stage, StepScope
 from minimr.formats.batch import Split
@@ -22,6 +22,7 @@ from minimr.tasks.sinks import columns_seen
 from minimr.tasks.values import detach
 
 _LARGEST_GIVEN_SPLIT = 4_000_000
+_STORE_PREFIX = "store:"
 
 
 class Input(Protocol):
@@ -47,7 +48,15 @@ def open_source(source: Source, folder: str, settings: Settings, budget: Budget)
     if source.path.records:
         batch = min(budget.batch, settings.split_size.bytes) if settings.split_size else budget.batch
         return GivenInput(source.path.records, settings.scratch, batch)
-    return FileInput(find_files(source.path.patterns, folder), read_options(source, settings))
+    patterns, options = source.path.patterns, read_options(source, settings)
+    stored = [path.removeprefix(_STORE_PREFIX) for path in patterns if path.startswith(_STORE_PREFIX)]
+    if not stored:
+        return FileInput(find_files(patterns, folder), options)
+    if len(stored) < len(patterns):
+        raise InvalidJob(f"A source has stored files or plain ones, not both: {', '.join(patterns)}.")
+    from minimr.flow.stored import StoredInput, store_folder
+
+    return StoredInput(stored, store_folder(settings.store, folder), options)
 
 
 def read_options(source: Source, settings: Settings) -> ReadOptions:

@@ -1,6 +1,6 @@
 """Tasks that read a split."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,16 +10,24 @@ from minimr.formats.files import InputFile, scan_boundaries
 from minimr.record import BadRecordNote
 from minimr.tasks.calls import Function, kept
 from minimr.tasks.context import TaskContext
+from minimr.tasks.helpers import increment
 from minimr.tasks.objects import StepSplit
 from minimr.tasks.sinks import Destination, columns_seen
 
 
+def _bound(split: Split, context: TaskContext) -> Split:
+    """The split, with what it needs to know of the worker that reads it."""
+    if isinstance(split, StepSplit):
+        return split._replace(reader=context.reader)
+    # A stored block is known by its method, so that other jobs' workers need not import the store.
+    near: Callable[..., Split] | None = getattr(split, "near", None)
+    return near(context.site.nodes, increment) if near else split
+
+
 def leased_batches(split: Split, context: TaskContext, columns: Sequence[str] | None) -> Iterator[Batch]:
     """The batches that reach into the attempt's lease. Bad records are counted and left out."""
-    if isinstance(split, StepSplit):
-        split = split._replace(reader=context.reader)
     lease = context.lease
-    for item in split.read(lease.start[0], columns):
+    for item in _bound(split, context).read(lease.start[0], columns):
         if not lease.covers(item.place.block, item.place.first):
             return
         if isinstance(item, BadRecord):
@@ -98,7 +106,7 @@ class ColumnScan(NamedTuple):
     def run(self, context: TaskContext) -> None:
         context.enter("scan")
         columns: dict[str, None] | None = {}
-        for batch in self.split.read(0, None):
+        for batch in _bound(self.split, context).read(0, None):
             if isinstance(batch, Batch) and (columns := columns_seen(columns, batch.data)) is None:
                 break
         context.outcome.value = None if columns is None else tuple(columns)

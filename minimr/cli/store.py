@@ -1,0 +1,227 @@
+"""`minimr store`."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from minimr.blockstore import Store
+from minimr.errors import InvalidJob
+from minimr.terminal import inert
+from minimr.units import format_size
+
+_BAR = 24
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    where = "the store's folder (default: $MINIMR_STORE, else .minimr-store)"
+    parser.add_argument("--store", metavar="DIR", help=where)
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, summary: str, *operands: str) -> argparse.ArgumentParser:
+        # A flag that is not given stays unset, so that the defaults are those of `Store` alone.
+        command = actions.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+        )
+        command.add_argument("--store", metavar="DIR", help=where)
+        for operand in operands:
+            command.add_argument(operand, metavar=operand.upper())
+        return command
+
+    _configure_put(action("put", "cut a file into blocks and place them on nodes", "file", "name"))
+    action("get", "write a stored file's bytes to FILE, or with - to standard output", "name", "file")
+    action("ls", "list the stored files")
+    stat = action("stat", "show a file's blocks, and each node's histogram beside its target", "name")
+    stat.add_argument("--json", action="store_true", help="print all of it as JSON")
+    _configure_placement(action("balance", "exchange blocks to even out the nodes' histograms", "name"))
+    check = action("check", "verify every replica")
+    check.add_argument("--repair", action="store_true", help="restore bad replicas from good ones")
+    action("rm", "remove a stored file", "name")
+    nodes = action("nodes", "list the nodes' folders")
+    nodes.add_argument("--add", metavar="DIR", nargs="+", action="extend", help="make a new node in each")
+
+
+def _configure_placement(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--placement", metavar="P", help="histogram, random, an installed name or module:Class")
+    add("--method", metavar="M", help="for histogram: search (default) or paper")
+    add("--seed", metavar="N", type=int, help="for every random choice (default: 0)")
+
+
+def _configure_put(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--overwrite", action="store_true", help="replace a stored file of this name")
+    add("--nodes", metavar="N", type=int, help="default: all that the store has, or 4 in a new one")
+    add("--block-size", metavar="SIZE", help="default: 16MiB")
+    add("--replicas", metavar="N", type=int, help="copies of each block, on different nodes (default: 1)")
+    _configure_placement(parser)
+    add = parser.add_argument_group("histograms").add_argument
+    add("--key", metavar="COLUMN|module:function", help="what to count; with it, placement is histogram")
+    add("--groups", metavar="N", type=int, help="key ranges of about equal weight (default: 16)")
+    add("--bins", metavar="1,2,3,4", help="edges, each of which starts a group")
+    add("--sample", metavar="FRACTION", type=float, help="share of the records to count (default: 0.15)")
+    add("--workers", metavar="N", type=int, help="processes that sample (default: usable cores)")
+    add = parser.add_argument_group("how to read the file, as for a job's source").add_argument
+    add("--format", metavar="F", help="text, csv, tsv, tbl or jsonl (default: by extension)")
+    add("--columns", metavar="A,B", type=_listed, help="names for a file with no header row")
+    add(
+        "--types",
+        metavar="A=int,B=date",
+        type=_listed,
+        action="extend",
+        help="int, float, decimal, date, str",
+    )
+    add("--missing", metavar="TEXT", action="append", help="a text that means no value; can be repeated")
+    add("--delimiter", metavar="CHARACTER")
+    add("--encoding", metavar="NAME")
+    add("--skip-rows", metavar="N", type=int, help="lines above the header")
+
+
+def _listed(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")]
+
+
+def execute(arguments: argparse.Namespace) -> int | None:
+    options = {
+        key: value for key, value in vars(arguments).items() if key not in ("command", "action", "store")
+    }
+    if "method" in options:
+        options["placement"] = {
+            "name": options.get("placement", "histogram"),
+            "method": options.pop("method"),
+        }
+    status: int | None = _ACTIONS[arguments.action](Store(arguments.store), **options)
+    return status
+
+
+def _say(text: str) -> None:
+    print(inert(text))
+
+
+def _note(text: str) -> None:
+    print(inert(text), file=sys.stderr)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _print_table(rows: Sequence[Sequence[object]], alignments: str) -> None:
+    cells = [[inert(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        print(
+            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths)).rstrip()
+        )
+
+
+def _summary(stat: dict[str, Any]) -> str:
+    text = (
+        f"{stat['name']}: {format_size(stat['size'])} in {_counted(len(stat['blocks']), 'block')} "
+        f"on {_counted(len(stat['nodes']), 'node')}, {_counted(stat['replicas'], 'replica')} of each, "
+        f"placed by {stat['placement']}"
+    )
+    if stat["key"] is None:
+        return text
+    if stat["unreadable"]:
+        text += f"\n{_counted(stat['unreadable'], 'record')} could not be read: stored, but not sampled"
+    return (
+        f"{text}\nkey {stat['key']}, {stat['sample'] * 100:g}% sampled: "
+        f"fd {stat['fd']:,.1f}, deviation {stat['deviation']:,.1f}"
+    )
+
+
+def _put(store: Store, **options: Any) -> None:
+    if "types" in options:
+        pairs = [item.rpartition("=" if "=" in item else ":") for item in options["types"]]
+        if not all(column for column, _, _ in pairs):
+            raise InvalidJob(f"--types is like id=int,price=decimal, not {','.join(options['types'])!r}.")
+        options["types"] = {column.strip(): kind.strip() for column, _, kind in pairs}
+    _note(_summary(store.put(**options)))
+
+
+def _get(store: Store, name: str, file: str) -> None:
+    store.get(name, sys.stdout.buffer if file == "-" else file)
+
+
+def _ls(store: Store) -> int:
+    files = store.ls()
+    rows = [
+        (
+            f["name"],
+            format_size(f["size"]),
+            f["blocks"],
+            f["nodes"],
+            f["replicas"],
+            f["placement"],
+            f["key"] or "",
+        )
+        for f in files
+        if "error" not in f
+    ]
+    if rows:
+        _print_table([("name", "size", "blocks", "nodes", "replicas", "placement", "key"), *rows], "<>>>><<")
+    for file in files:
+        if "error" in file:
+            _note(f"minimr: {file['error']}")
+    return int(len(rows) < len(files))
+
+
+def _stat(store: Store, name: str, **options: bool) -> None:
+    stat = store.stat(name)
+    if options.get("json"):
+        print(json.dumps(stat))
+        return
+    _say(_summary(stat))
+    longest = max(
+        (count for node in stat["nodes"] for count in node["histogram"] + node["target"]), default=0
+    )
+    mark = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
+
+    def drawn(count: float) -> tuple[str, str]:
+        return f"{count:,.0f}", (mark * round(_BAR * count / (longest or 1))).ljust(_BAR)
+
+    for number, node in enumerate(stat["nodes"]):
+        away = f", {node['distance']:,.1f} from its target" if node["histogram"] else ""
+        _say(f"\nnode {number}: {_counted(node['blocks'], 'block')}{away}  ({node['folder']})")
+        groups = zip(stat["groups"], node["histogram"], node["target"])
+        if rows := [(f"  {label}", *drawn(held), *drawn(target)) for label, held, target in groups]:
+            _print_table([("  key", "held", "", "target", ""), *rows], "<><><")
+
+
+def _balance(store: Store, **options: Any) -> None:
+    done = store.balance(**options)
+    rows = [
+        (key, *(f"{done[when][key]:,.1f}" for when in ("before", "after"))) for key in ("fd", "deviation")
+    ]
+    _print_table([("", "before", "after"), *rows], "<>>")
+    _say(f"Moved {done['moved']:,} of {_counted(done['blocks'], 'block')}.")
+
+
+def _check(store: Store, repair: bool = False) -> int:
+    faults = store.check(repair=repair)
+    for fault in faults:
+        _say(fault.message)
+    left = [fault for fault in faults if not fault.repaired]
+    if not left:
+        _note("Every replica is good.")
+    elif not repair and not all(fault.lost for fault in left):
+        _note("To restore replicas from good copies, run `minimr store check --repair`.")
+    return int(bool(left))
+
+
+def _nodes(store: Store, add: Sequence[str] = ()) -> None:
+    _print_table(list(enumerate(store.nodes(add=add))), "><")
+
+
+_ACTIONS: dict[str, Any] = {
+    "put": _put,
+    "get": _get,
+    "ls": _ls,
+    "stat": _stat,
+    "balance": _balance,
+    "check": _check,
+    "rm": Store.rm,
+    "nodes": _nodes,
+}

@@ -1,0 +1,105 @@
+"""Checking what a caller asks of the store, before any work."""
+
+import os
+from collections.abc import Callable, Mapping
+from inspect import signature
+from numbers import Integral, Real
+from typing import Any
+
+from minimr.columns import find_column
+from minimr.errors import InvalidJob, brief, suggestion
+from minimr.job.fields import ColumnsOrFunction
+from minimr.keys import Key
+from minimr.plugins import Placement, placement
+from minimr.store.groups import Bins
+from minimr.units import parse_size
+
+KeyChoice = tuple[str, ...] | Callable[[Any], Key]
+
+_DEFAULT_GROUPS = 16
+_MOST_GROUPS = 10_000
+
+
+def path_of(value: Any, what: str) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise InvalidJob(f"{what} is a path, not {brief(value)}.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def count_of(value: Any, name: str, most: int, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
+        raise InvalidJob(f"`{name}` is a whole number from {least:,} to {most:,}, not {brief(value)}.")
+    return int(value)
+
+
+def seed_of(value: Any) -> int:
+    return count_of(value, "seed", 2**63 - 1, -(2**63))
+
+
+def size_of(value: Any) -> int:
+    try:
+        return parse_size(value)
+    except ValueError as error:
+        raise InvalidJob(f"`block_size`: {error}.") from None
+
+
+def fraction_of(value: Any) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) <= 1:
+        raise InvalidJob(f"`sample` is a fraction above 0 and up to 1, such as 0.15, not {brief(value)}.")
+    return float(value)
+
+
+def grouping_of(groups: Any, bins: Any) -> Bins | int:
+    if bins is None:
+        return _DEFAULT_GROUPS if groups is None else count_of(groups, "groups", _MOST_GROUPS)
+    if groups is not None:
+        raise InvalidJob("Give `groups` or `bins`, not both.")
+    if isinstance(bins, str):
+        return Bins([edge.strip() for edge in bins.split(",")])
+    if not hasattr(bins, "__iter__"):
+        raise InvalidJob(
+            f"`bins` is a list of edges, such as [1, 2, 3]. For {brief(bins)} groups, use `groups`."
+        )
+    return Bins(list(bins))
+
+
+def key_of(value: Any, description: Mapping[str, Any]) -> KeyChoice:
+    columns = description["columns"]
+    if isinstance(value, str) and value in (columns or ()):
+        return (value,)
+    try:
+        key = ColumnsOrFunction(value).value
+    except ValueError as error:
+        raise InvalidJob(f"`key`: {str(error).removesuffix('.')}.") from None
+    if callable(key) or description["format"] == "jsonl":
+        return key
+    if columns is None:
+        raise InvalidJob(
+            f"The file has no column {key[0]!r}, since it is read as {description['format']} without names. "
+            "Set `format` or `columns`, or make `key` a function, as module:function."
+        )
+    for name in key:
+        if columns and find_column(name, tuple(columns)) is None:
+            raise InvalidJob(f"The file has no column {name!r}.{suggestion(name, columns)}")
+    return key
+
+
+def key_label(key: KeyChoice) -> str:
+    if not callable(key):
+        return ", ".join(key)
+    return f"{key.__module__}:{key.__name__}" if hasattr(key, "__globals__") else type(key).__name__
+
+
+def placement_of(value: Any, seed: int) -> tuple[str, Placement]:
+    """From a name, a mapping with `name` and options, or a placement that is set up."""
+    options = dict(value) if isinstance(value, Mapping) else {"name": value}
+    name = options.pop("name", None)
+    if isinstance(name, str):
+        plugin = placement(name, **options)
+        if "seed" not in options and "seed" in signature(type(plugin).__init__).parameters:
+            plugin = placement(name, seed=seed, **options)
+        return name, plugin
+    if options or isinstance(name, type) or not callable(getattr(name, "place", None)):
+        raise InvalidJob(f"`placement` is a name, a mapping with `name`, or a placement, not {brief(value)}.")
+    return type(name).__name__.lower(), name
