@@ -1,9 +1,11 @@
 """Column names, in which case and outer spaces do not count unless two names differ only so."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import repeat
 from typing import Any
+
+_WIDEST_UNROLLED = 200
 
 
 def folded(name: object) -> object:
@@ -58,8 +60,22 @@ class Row(dict[str, Any]):
 
 
 def rows_of(names: Sequence[str], fields: Iterable[Iterable[Any]]) -> Iterator[Row]:
-    """One `Row` for each sequence of fields."""
-    return map(Row, map(zip, repeat(names), fields))
+    """One `Row` for each sequence of as many fields as there are names."""
+    if not 0 < len(names) <= _WIDEST_UNROLLED:
+        return map(Row, map(zip, repeat(names), fields))
+    return _row_maker(len(names))(fields, dict.fromkeys(names), *names)
+
+
+@lru_cache(maxsize=64)
+def _row_maker(width: int) -> Callable[..., Iterator[Row]]:
+    """Filling one dict and copying it is faster than building each. The source depends on `width` alone."""
+    names = [f"name{number}" for number in range(width)]
+    targets = "".join(f"template[{name}], " for name in names)
+    scope: dict[str, Any] = {"Row": Row}
+    source = f"def rows(fields, template, {', '.join(names)}):\n for {targets}in fields: yield Row(template)"
+    exec(compile(source, __file__, "exec"), scope)
+    maker: Callable[..., Iterator[Row]] = scope["rows"]
+    return maker
 
 
 def columns_of(records: Sequence[dict[str, Any]], names: Sequence[str]) -> list[list[Any]]:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import itemgetter
 from typing import Any
@@ -31,6 +31,19 @@ def _quoted_rows(text: str, layout: Layout) -> list[list[str]] | None:
         return None
 
 
+def _picker(layout: Layout, positions: list[int]) -> Callable[[str], list[Any]]:
+    """Takes a few fields from each line, which is faster than making a string of every field.
+
+    The lines must have the right number of delimiters. One that lacks its closing delimiter is the last taken.
+    """
+    mark, last = re.escape(layout.delimiter), positions[-1]
+    fields = [f"([^{mark}]*)" if position in positions else f"[^{mark}]*" for position in range(last + 1)]
+    if last + 1 == len(layout.columns or ()) + layout.spare:
+        return re.compile(mark.join([*fields[:last], r"(.*)\n"])).findall
+    end = rf".*(?:(?<={mark})\n|(?s:.*))" if layout.spare else r".*\n"
+    return re.compile(mark.join(fields) + mark + end).findall
+
+
 def _filled_records(data: bytes, layout: Layout) -> list[bytes]:
     if layout.quoted and b'"' in data:
         records = [record.data for record in raw_records(data, layout)]
@@ -55,6 +68,8 @@ class TableParser:
         # A typed column is checked even if nobody wants it, so that the same records are bad in every job.
         self._converters = {names.index(name): Converter(name, layout) for name, _ in layout.types}
         self._needed = sorted({0, *self._given, *self._converters})
+        few = 5 * len(self._needed) <= 2 * self._width and layout.spare <= 1 and self._needed[-1] < 200
+        self._pick = _picker(layout, self._needed) if few else None
         self._missing = frozenset(layout.missing)
         self._mark = layout.delimiter.encode(layout.codec)
         self._all_but_marks = bytes(set(range(256)) - set(self._mark + b"\n"))
@@ -89,12 +104,11 @@ class TableParser:
             return None
         text = data.decode(layout.codec)
         columns: Columns
-        if 2 * (self._needed[-1] + 1) <= self._width:
-            lines = text.split(delimiter * layout.spare + "\n")
-            if lines.pop() or len(lines) != size:
+        if self._pick:
+            rows = self._pick(text)
+            if len(rows) != size or not text.endswith(delimiter * layout.spare + "\n"):
                 return None
-            rows = list(map(str.split, lines, repeat(delimiter), repeat(self._needed[-1] + 1)))
-            columns = {position: list(map(itemgetter(position), rows)) for position in self._needed}
+            columns = dict(zip(self._needed, zip(*rows))) if len(self._needed) > 1 else {0: rows}
         else:
             fields = text.replace("\n", delimiter).split(delimiter)
             fields.pop()

@@ -120,7 +120,7 @@ def _likeliest(head: Head, readings: list[_Reading], width: int | None) -> _Read
     if best is usual and usual.layout.format == "csv" and scores[0] == 1:
         for number, score in scores.items():
             rival = readings[number].layout.delimiter
-            if score == 1 and rival in ";\t" and len(usual.rows) > 1:
+            if number and score == 1 and rival in ";\t" and len(usual.rows) > 1:
                 _refuse(
                     head, usual.rows[0], f"Both ',' and {rival!r} could separate the fields. Set `delimiter`."
                 )

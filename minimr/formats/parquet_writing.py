@@ -1,0 +1,177 @@
+"""Writing Parquet. A file has one schema, which is known only once every record has been seen."""
+
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any, BinaryIO
+
+from minimr.errors import JobFailed
+from minimr.formats.parquet_reading import import_pyarrow, open_parquet
+from minimr.formats.values import cannot_hold, simplified
+
+_ROW_GROUP_BYTES = 8_000_000
+_NATIVE = (str, bytes, bool, int, float, Decimal, date, time, timedelta, list, tuple, dict, type(None))
+_MAY_MIX = ({int, float}, {int, Decimal}, {list, tuple})
+
+
+@contextmanager
+def _holding(what: str) -> Iterator[Any]:
+    arrow = import_pyarrow()
+    try:
+        yield arrow
+    except (arrow.ArrowException, OverflowError, TypeError, ValueError) as error:
+        raise JobFailed(f"The parquet output cannot hold {what}: {error}") from None
+
+
+def _array(name: str, column: Sequence[Any]) -> Any:
+    with _holding(f"the column {name!r}") as arrow:
+        if not set(map(type, column)).issubset(_NATIVE):
+            column = [value if isinstance(value, _NATIVE) else simplified(value) for value in column]
+        _check_alike(name, column)
+        return arrow.array(column)
+
+
+def _check_alike(name: str, values: Sequence[Any]) -> None:
+    """pyarrow would make dates of datetimes, or bytes of text, to fit them into one column."""
+    bases = (datetime, *_NATIVE)
+    kinds = {
+        next((base for base in bases if issubclass(kind, base)), kind) for kind in set(map(type, values))
+    }
+    kinds.discard(type(None))
+    if len(kinds) > 1 and kinds not in _MAY_MIX:
+        raise _two_types(name, sorted(kind.__name__ for kind in kinds))
+    present = (
+        [value for value in values if value is not None]
+        if kinds & {datetime, time, list, tuple, dict}
+        else []
+    )
+    if datetime in kinds and len({value.tzinfo is None for value in present}) > 1:
+        raise _two_types(name, ["datetimes with a time zone", "datetimes without"])
+    if time in kinds and any(value.tzinfo for value in present):
+        raise cannot_hold("parquet", name, "its times of day have no time zone.")
+    if kinds & {list, tuple}:
+        _check_alike(name, [item for value in present for item in value])
+    if dict in kinds:
+        for key in set().union(*present):
+            _check_alike(f"{name}.{key}", [value.get(key) for value in present])
+
+
+def _two_types(name: str, kinds: Sequence[str]) -> JobFailed:
+    return JobFailed(
+        f"The parquet output cannot hold {' and '.join(kinds)} in one column, {name!r}. Write jsonl."
+    )
+
+
+def _widened(first: Any, second: Any, name: str) -> Any:
+    """The type that holds the values of both unchanged."""
+    arrow = import_pyarrow()
+    types = arrow.types
+    if first == second or types.is_null(second):
+        return first
+    if types.is_null(first):
+        return second
+    if types.is_list(first) and types.is_list(second):
+        return arrow.list_(_widened(first.value_type, second.value_type, name))
+    if types.is_struct(first) and types.is_struct(second):
+        return arrow.struct(_merged_fields([first, second]))
+    if {first, second} == {arrow.int64(), arrow.float64()}:
+        return arrow.float64()
+    if types.is_timestamp(first) and types.is_timestamp(second) and first.tz and second.tz:
+        return first
+    exact = [arrow.decimal128(19, 0) if kind == arrow.int64() else kind for kind in (first, second)]
+    if all(map(types.is_decimal, exact)):
+        scale = max(kind.scale for kind in exact)
+        digits = scale + max(kind.precision - kind.scale for kind in exact)
+        return (arrow.decimal128 if digits <= 38 else arrow.decimal256)(digits, scale)
+    raise _two_types(name, [str(first), str(second)])
+
+
+def _merged_fields(schemas: Iterable[Any]) -> list[tuple[str, Any]]:
+    merged: dict[str, Any] = {}
+    for schema in schemas:
+        for field in schema:
+            merged[field.name] = _widened(merged.get(field.name, field.type), field.type, field.name)
+    return list(merged.items())
+
+
+def _merged(schemas: Sequence[Any], named: bool) -> Any:
+    if not named and len({len(schema) for schema in schemas} - {0}) > 1:
+        raise uneven_tuples()
+    with _holding("these records") as arrow:
+        return arrow.schema(_merged_fields(schemas))
+
+
+def uneven_tuples() -> JobFailed:
+    return JobFailed("The parquet output cannot hold tuples that are empty or differ in length. Write jsonl.")
+
+
+def _fitted(table: Any, schema: Any) -> Any:
+    columns = []
+    for field in schema:
+        with _holding(f"the column {field.name!r}") as arrow:
+            if field.name not in table.schema.names:
+                columns.append(arrow.nulls(table.num_rows, field.type))
+            elif (column := table.column(field.name)).type != field.type and field.type.num_fields:
+                columns.append(arrow.array(column.to_pylist(), field.type))
+            else:
+                columns.append(column.cast(field.type))
+    return import_pyarrow().table(columns, schema=schema)
+
+
+def _write_tables(tables: Iterable[Any], schema: Any, target: BinaryIO) -> None:
+    with _holding("these records") as arrow, arrow.parquet.ParquetWriter(target, schema) as writer:
+        pending, size = [], 0
+        for table in tables:
+            pending.append(_fitted(table, schema))
+            size += pending[-1].nbytes
+            if size >= _ROW_GROUP_BYTES:
+                writer.write_table(arrow.concat_tables(pending))
+                pending, size = [], 0
+        if pending:
+            writer.write_table(arrow.concat_tables(pending))
+
+
+class TableSpool:
+    """Keeps batches in a nameless file in `folder` until their schema is settled."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._schema = import_pyarrow().schema([])
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._count = 0
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def add(self, names: Sequence[str] | None, columns: Sequence[Sequence[Any]]) -> None:
+        labels = list(names or map(str, range(len(columns))))
+        table = import_pyarrow().table(list(map(_array, labels, columns)), names=labels)
+        self._schema = _merged([self._schema, table.schema], names is not None)
+        pickle.dump(table, self._file)
+        self._count += 1
+
+    def write_to(self, target: BinaryIO) -> None:
+        with self._file:
+            self._file.seek(0)
+            _write_tables((pickle.load(self._file) for _ in range(self._count)), self._schema, target)
+
+
+def schema_of(path: str) -> Any:
+    with open_parquet(path) as file:
+        return file.schema_arrow
+
+
+def common_schema(paths: Sequence[str], named: bool) -> Any:
+    return _merged(list(map(schema_of, paths)), named)
+
+
+def copy_tables(paths: Sequence[str], schema: Any, target: BinaryIO) -> None:
+    def tables() -> Iterator[Any]:
+        for path in paths:
+            with open_parquet(path) as file:
+                yield from map(file.read_row_group, range(file.num_row_groups))
+
+    _write_tables(tables(), schema, target)
