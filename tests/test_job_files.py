@@ -63,6 +63,8 @@ def test_delimiters(load, tmp_path, inline, written, delimiter):
         ("input: 'a\nmap: b\n", 1, "are closed"),
         ("input:\n\tpath: a", 2, "not tabs"),
         ("input: a\nreduce:sum\nlimit: 1", 2, "a space after the colon"),
+        ("input: a\nreduce:\xa0sum", 2, "no-break space"),
+        ("```yaml\ninput: a\n```", 1, "backticks"),
         ("input: a\n---\ninput: b", 2, "use `steps`"),
         (b"input: a\nname: caf\xe9", 2, "Save it as UTF-8"),
         ("input: a\nreducers: 1\nreducers: 2", 3, "given twice, first on line 2"),

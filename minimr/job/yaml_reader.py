@@ -12,6 +12,7 @@ _MOST_VALUES = 100_000
 _MOST_DEPTH = 32
 # The first pattern that is found in a line with a syntax error gives the advice.
 _ADVICE = (
+    (r"^```", "Remove the lines of backticks."),
     (r"\t", "Use spaces, not tabs."),
     (r'"[^"]*\\', "Put text with a backslash in single quotes."),
     (r"^\s*(?:- )?\w+\s*=", "Write `key: value`, not `key = value`."),
@@ -31,6 +32,10 @@ class YamlReader:
         self._values = 0
 
     def parse(self, content: bytes, path: KeyPath) -> Any:
+        # Text copied from a web page has them, and they look just like the spaces that YAML needs.
+        if found := re.search(rb"(?m)^[ -]*(?:\w+: ?)?\xc2\xa0", content):
+            line = content.count(b"\n", 0, found.start()) + 1
+            raise error_at(self._name, line, "this line has a no-break space. Type a plain space instead.")
         try:
             root = yaml.compose(content, yaml.BaseLoader)
         except yaml.MarkedYAMLError as error:
