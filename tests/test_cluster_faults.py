@@ -283,3 +283,37 @@ def test_a_host_that_cannot_see_the_files_is_named_before_work_starts(farm, tmp_
         with pytest.raises(minimr.InvalidJob, match=rf":blind \(tcp://127.0.0.1:\d+\) {why}"):
             farm.run(job)
     assert not (tmp_path / "began").exists()
+
+
+def test_strict_locality_follows_declared_nodes_and_survives_their_hosts_loss(
+    farm, gates, background, tmp_path
+):
+    (tmp_path / "in.txt").write_text("".join(f"{number:04}\n" for number in range(120)))
+    store = minimr.Store(tmp_path / "store")
+    folders = [
+        node["folder"] for node in store.put(tmp_path / "in.txt", "in", nodes=3, block_size=100)["nodes"]
+    ]
+    homes = [block["nodes"][0] for block in store.stat("in")["blocks"] for _ in range(block["size"] // 5)]
+    job = minimr.Job(
+        input="store:in",
+        map=lambda line: gates[0]() or [(int(line), os.getppid())],
+        store=tmp_path / "store",
+        locality="strict",
+    )
+    farm.start("declares", MINIMR_NODES=folders[1])
+    with pytest.raises(minimr.InvalidJob, match=f"no Dask worker holds the store node {folders[0]}"):
+        farm.run(job)
+
+    farm.start("takes the rest")
+    declares, other = (worker.pid for worker in farm.workers.values())
+    gates[0].open()
+    assert dict(farm.run(job)) == {line: declares if home == 1 else other for line, home in enumerate(homes)}
+
+    held = minimr.Job(input="store:in", map=lambda line: gates[1]() or [os.getppid()])
+    running = background(farm.run, held, store=tmp_path / "store", locality="strict")
+    gates[1].held(2)
+    farm.workers["declares"].kill()
+    farm.workers["declares"].wait()
+    gates[1].open()
+    assert list(running.result(60)) == [other] * 120
+    assert all(task["local"] for task in tasks_of(running.result(), "map"))

@@ -64,8 +64,8 @@ class DaskBackend:
                 for thread in list(host.processes):
                     self._roster.stop(host, thread)
         nodes = [node for node in launch.nodes if os.path.isdir(node)]
-        # Without strict locality, any host may be asked to read any node.
-        inputs = [*launch.inputs, *(() if launch.strict else nodes)]
+        # With strict locality, a host reads only nodes that it can see.
+        inputs = [path for path in launch.inputs if not (launch.strict and path in nodes)]
         begin = p.Begin(
             job=next(self._numbers),
             folder=os.getcwd(),

@@ -184,8 +184,13 @@ class Link:
                         self._inbox.put(item)
 
 
+def _disown_links() -> None:
+    for link in _links:
+        link.disown()
+
+
 _links: WeakSet[Link] = WeakSet()
-os.register_at_fork(after_in_child=lambda: [link.disown() for link in _links])
+os.register_at_fork(after_in_child=_disown_links)
 
 
 async def _wind_down() -> None:
