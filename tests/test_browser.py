@@ -119,6 +119,14 @@ def test_a_narrow_page_does_not_scroll_sideways(visit, made):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
+def test_a_page_that_opens_with_no_room_is_drawn_later(visit):
+    page = visit(skewed())
+    page.set_viewport_size({"width": 1, "height": 1})
+    page.reload()
+    page.set_viewport_size({"width": 800, "height": 700})
+    expect(page.locator(".callout")).to_be_visible()
+
+
 def test_ten_thousand_tasks_stay_usable(visit):
     page = visit(huge())
     assert page.locator("*").count() < 1000

@@ -24,6 +24,13 @@ def test_a_hot_key_under_a_plain_reducer_sets_the_floor(partitioner):
     assert ("auto" in finding.advice) == (partitioner == "hash")
 
 
+def test_a_slow_plan_does_not_hide_a_hot_key_that_the_same_change_mends():
+    made = skewed("greedy", join="inner")
+    made["steps"][0]["tasks"].append(task("plan", 0, 8, 40))
+    finding = finding_of(made | {"seconds": 40})
+    assert finding.cause == "hot key" and "Planning the shuffle took 80%" in finding.detail
+
+
 def test_the_figures():
     figures = {figure.name: figure.value for figure in verdict_of(skewed()).figures}
     assert figures == {"wall time": "8.00 s", "workers busy": "44%", "imbalance": "2.8×", "floor": "6.00 s"}
@@ -70,7 +77,9 @@ def test_a_balanced_run_needs_no_change():
 def test_a_tiny_run_is_not_skewed():
     tasks = [task("reduce", n, 0, 0.001 + 0.002 * (n == 0), records_in=9 * (n == 0)) for n in range(4)]
     tasks = [each | {"records_out": 0} for each in tasks]
-    assert finding_of(record(tasks, hot_keys=[{"key": "1", "records": 9, "pieces": 1}])).cause == "brief"
+    verdict = verdict_of(record(tasks, hot_keys=[{"key": "1", "records": 9, "pieces": 1}]))
+    assert verdict.finding.cause == "brief"
+    assert [figure.name for figure in verdict.figures] == ["wall time", "workers busy"]
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,8 @@ def _join_under_each(folder: DemoFolder, rows: int) -> list[Run]:
     runs, digests = [], {}
     with Engine(overwrite=True) as engine:
         # Otherwise the first partitioner would pay for starting the workers.
-        engine.run(Job(input=records([(0, 0)]), reduce=sum))
+        side = {"path": records([{"key": 0}]), "key": "key"}
+        engine.run(Job(join={"left": side, "right": side}), reducers=8)
         for name in _PARTITIONERS:
             _say(f"Joining under {name}")
             with folder.writing(name) as output:

@@ -11,7 +11,7 @@ from minimr.units import format_size
 
 SKEWED = 1.5
 # Under this many records, chance alone makes reducers uneven.
-_FEW_RECORDS = 1000
+FEW_RECORDS = 1000
 
 
 class Finding(Struct):
@@ -33,7 +33,13 @@ def findings(run: Measures) -> Iterator[Finding]:
         # These explain the same wait, so only one is told. Of equal savings, the first wins.
         rivals = (_skew(step, run), _too_few_reducers(step, run), _slow_reducer(step, run))
         reducers = max(filter(None, rivals), key=lambda finding: finding.saving, default=None)
-        for finding in filter(None, (reducers, _slow_map(step, run), _slow_plan(step, run))):
+        plan = _slow_plan(step, run)
+        if reducers and plan and "partitioner: auto" in reducers.advice:
+            # One change mends both.
+            reducers.saving += plan.saving
+            reducers.detail += f" {plan.headline}"
+            plan = None
+        for finding in filter(None, (reducers, _slow_map(step, run), plan)):
             if len(run.steps) > 1:
                 where = f"In the step {clipped(step.step.name)}"
                 finding.headline = f"{where}, {uncapital(finding.headline)}"
@@ -54,7 +60,7 @@ def _skew(step: StepMeasures, run: Measures) -> Finding | None:
     floor = max(step.floors, key=lambda floor: floor.load, default=None)
     # With a single reducer nothing looks uneven, yet one key can still be most of the work.
     dominant = floor and costly and floor.seconds > 0.6 * elapsed(step.reduces)
-    if not dominant and (step.imbalance < SKEWED or (fullest.load < _FEW_RECORDS and not costly)):
+    if not dominant and (step.imbalance < SKEWED or (fullest.load < FEW_RECORDS and not costly)):
         return None
     if floor and (dominant or floor.load >= step.mean_load):
         finding = _hot_key(step, floor)

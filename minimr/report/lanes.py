@@ -50,11 +50,11 @@ def by_worker(run: Measures) -> list[Section]:
 
 def title_of(step: Step) -> str:
     if step.strategy == "broadcast":
-        return f"{clipped(step.name)}: {clipped(step.copied)} side copied to every worker, no reducers"
+        return f"Step {clipped(step.name)}: {clipped(step.copied)} side copied to every worker, no reducers"
     if not step.partitioner:
-        return f"{clipped(step.name)}: no reducers"
+        return f"Step {clipped(step.name)}: no reducers"
     reducers = f", {counted(step.reducers, 'reducer')}" if step.reducers else ""
-    return f"{clipped(step.name)}: {clipped(step.partitioner)} partitioner{reducers}"
+    return f"Step {clipped(step.name)}: {clipped(step.partitioner)} partitioner{reducers}"
 
 
 def _lanes_of(step: StepMeasures, each_worker: bool) -> list[Lane]:

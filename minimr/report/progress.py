@@ -35,7 +35,8 @@ def columns_of(stream: TextIO) -> int:
 
 def describe(progress: Progress, bar: str = "") -> str:
     step = clipped(progress.step, 24)
-    stage = step if step == progress.kind else f"{step}: {progress.kind}"
+    # A step with no name of its own is called after its operation, and "reduce: map" would puzzle.
+    stage = progress.kind if step in ("map", "reduce", "join") else f"{step}: {progress.kind}"
     parts = [f"{stage} {bar}{progress.fraction:.0%}"]
     if progress.fraction > 0.01 and progress.seconds > 0.2:
         left = progress.seconds * max(1 / progress.fraction - 1, 0)

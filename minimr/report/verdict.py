@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from minimr.report.findings import SKEWED, Finding, against_losses, findings, matters
+from minimr.report.findings import FEW_RECORDS, SKEWED, Finding, against_losses, findings, matters
 from minimr.report.measures import Measures, elapsed, total_seconds
 from minimr.report.model import Run
 from minimr.report.words import clipped, counted, duration, percent, times, uncapital
@@ -40,6 +40,9 @@ class Verdict(Struct):
             Figure("wall time", duration(self.run.seconds), counted(len(measures.tasks), "task")),
             Figure("workers busy", percent(measures.busy), counted(len(measures.workers), "worker")),
         ]
+        # A handful of records is always uneven, which says nothing.
+        if self.finding.cause == "brief" and not (measures.main and measures.main.records >= FEW_RECORDS):
+            return figures
         if measures.imbalance:
             figures.append(
                 Figure("imbalance", f"{times(measures.imbalance)}×", "fullest reducer over the mean")

@@ -26,7 +26,7 @@ function drawColumns(holder, lanes, measure, title) {
   shape(svg, "path", { class: "grid", d: `M${left} ${bottom}h${each * lanes.length}` });
   shape(svg, "path", { class: "mean dashed", d: `M${left} ${y(mean)}h${each * lanes.length}` });
   for (const value of y(mean) - top > 12 ? [mean, most] : [mean]) {
-    shape(svg, "text", { class: "lane", x: left - 6, y: y(value) + 4 }, whole(value));
+    shape(svg, "text", { class: "lane", x: left - 6, y: y(value) + 4 }, compact(value));
   }
   explainOnHover(svg, (x) => {
     const lane = lanes[Math.floor((x - left) / each)];

@@ -6,8 +6,9 @@ const viewButtons = [...document.querySelectorAll("[data-view]")];
 const byId = (id) => document.getElementById(id);
 
 function draw() {
-  // An emptied chart would shorten the page for a moment, and make it scroll.
   const main = document.querySelector("main");
+  if (main.clientWidth < 240) return; // As in a frame that is still hidden.
+  // An emptied chart would shorten the page for a moment, and make it scroll.
   main.style.minHeight = `${main.offsetHeight}px`;
   timelines.forEach((holder, number) => drawTimeline(holder, runs[number]));
   if (byId("reducers")) drawReducers(byId("reducers"), runs[0]);

@@ -36,6 +36,7 @@ const view = { lanes: "reducer", from: 0, to: data.end };
 
 const largest = (values, least = 0) => values.reduce((a, b) => Math.max(a, b), least);
 const whole = (count) => Math.round(count).toLocaleString("en");
+const compact = (count) => count.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
 const round3 = (value) => Number(value.toPrecision(3));
 
 function duration(ticks) {

@@ -13,7 +13,7 @@ const inView = (task) => task.end >= view.from && task.start <= view.to;
 function timelineScale(width) {
   const narrow = width < 560;
   const hasLoads = view.lanes === "reducer" && runs.some((run) => run.reducer.some((section) => section.mean));
-  return timeScale(narrow ? 88 : 108, width - (!hasLoads ? 16 : narrow ? 56 : 170));
+  return timeScale(narrow ? 100 : 116, width - (!hasLoads ? 16 : narrow ? 56 : 170));
 }
 
 // Gives each lane its place. Where lanes are many, those with nothing in view make room for the rest.
