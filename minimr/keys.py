@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from itertools import chain
+from itertools import chain, repeat
 from numbers import Complex, Integral, Rational
 from operator import ne
 from typing import Any
@@ -182,6 +182,12 @@ def stable_hash(key: Key) -> int:
     if type(key) is str:
         return crc32(key.encode("utf-8", "surrogatepass"))
     return _hash_of_rank(rank(key), 0) if not isinstance(key, str) else stable_hash(str.__str__(key))
+
+
+def stable_hashes(keys: Sequence[Key]) -> Iterable[int]:
+    if set(map(type, keys)) == {str}:
+        return map(crc32, map(str.encode, keys, repeat("utf-8"), repeat("surrogatepass")))
+    return map(stable_hash, keys)
 
 
 def _hash_of_rank(ranked: Rank, state: int) -> int:

@@ -1,7 +1,9 @@
 """From the maps' runs to each reducer's share of them, by whichever route the partitioner allows."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
 from itertools import accumulate, pairwise
 from typing import NamedTuple, cast
 
@@ -10,9 +12,10 @@ from minimr.flow.stages import Assignment, Done, Flow, Stage, StepScope
 from minimr.keys import Key, rank
 from minimr.plugins import PAST_KEY, Cut, Load, LoadPartitioner, Partitioner, RangePlan
 from minimr.shuffle.codec import dumps
+from minimr.shuffle.routing import Routing
 from minimr.shuffle.runs import Run
 from minimr.shuffle.slices import Stretch
-from minimr.tasks.buffers import Routing
+from minimr.tasks.attempt import failure_of
 from minimr.tasks.planning import Planned, PlanTask, RouteTask, SurveyTask
 
 Sides = Sequence[Sequence[Run]]
@@ -43,7 +46,9 @@ class Shuffling:
         self.routing: Routing | None = None
         if not getattr(partitioner, "needs_sizes", True):
             count = reducers or scope.sizing.reducers_for(size)
-            self.routing = Routing(partitioner.plan([], count), count)
+            # The workers have the partitioner from before planning, so a plan that refers to it needs a copy.
+            with _partitioner_errors():
+                self.routing = Routing(copy(partitioner).plan([], count), count)
 
     @property
     def plans_by_load(self) -> bool:
@@ -75,7 +80,8 @@ class Shuffling:
         return [load for outcome in done.outcomes for load in outcome.value]
 
     def plan_loads(self, loads: Sequence[Load], reducers: int, in_order: bool) -> RangePlan:
-        return cast(LoadPartitioner, self.partitioner).plan_loads(loads, reducers, in_order=in_order)
+        with _partitioner_errors():
+            return cast(LoadPartitioner, self.partitioner).plan_loads(loads, reducers, in_order=in_order)
 
     def by_load(self, loads: Sequence[Load], maps: Sequence[Done], in_order: bool) -> Shares:
         reducers = self.reducers(maps)
@@ -106,6 +112,18 @@ class Shuffling:
         for (side, _), outcome in zip(inputs, routed.outcomes):
             sides[side] += outcome.runs
         return _routed(sides, reducers, (routed.stage,), None)._replace(plan_bytes=planned.size)
+
+
+@contextmanager
+def _partitioner_errors() -> Iterator[None]:
+    """Words a fault of a plugin that runs in the master as that of one that runs in a worker."""
+    try:
+        yield
+    except Exception as error:
+        failure = failure_of(error, "in the partitioner")
+        failed = JobFailed(failure.message)
+        failed.traceback = failure.traceback
+        raise failed from error
 
 
 def _stages(maps: Sequence[Done]) -> tuple[int, ...]:

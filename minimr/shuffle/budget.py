@@ -27,7 +27,7 @@ class Budget(NamedTuple):
             buffer=min(data * 2 // 5, 512_000_000),
             copied_side=data * 3 // 10,
             slice=min(data // 8, 8_000_000),
-            open_chunks=data // 6,
+            open_chunks=data // 3,
             batch=min(data // 32, 1_000_000),
             chunk=max(min(data // 400, 400_000), 256),
         )

@@ -63,7 +63,7 @@ class RunCursor:
     def memory(self, chunk: Chunk) -> float:
         if self.keys_only:
             return chunk.key_blob[1] + chunk.keys * _KEY_OVERHEAD
-        return chunk.key_blob[1] + chunk.column_blob[1] + chunk.rows * self.run.row_overhead
+        return chunk.key_blob[1] + chunk.value_blob[1] + chunk.rows * self.run.row_overhead
 
     def take(self, low: Bound, high: Bound) -> Iterator[tuple[Chunk, Table]]:
         """The whole keys between the bounds, chunk by chunk."""
@@ -96,14 +96,14 @@ class RunCursor:
     def _load(self, numbers: list[int]) -> dict[int, Table]:
         blobs = [self.chunks[number].key_blob for number in numbers]
         if not self.keys_only:
-            blobs += [self.chunks[number].column_blob for number in numbers]
+            blobs += [self.chunks[number].value_blob for number in numbers]
         data = self._reader.read(self.run.source, blobs)
         tables = {}
         for position, number in enumerate(numbers):
             packed, counts = pickle.loads(data[position])
             keys = self._nans.unify_all(unpack(packed)) if self.run.has_nan else unpack(packed)
-            columns = [] if self.keys_only else pickle.loads(data[len(numbers) + position])
-            tables[number] = Table(keys, counts, list(map(unpack, columns)))
+            values = [] if self.keys_only else unpack(pickle.loads(data[len(numbers) + position]))
+            tables[number] = Table(keys, counts, values)
         return tables
 
 

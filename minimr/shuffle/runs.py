@@ -1,17 +1,17 @@
 """Writing a run: key-sorted chunks, then their index.
 
-A chunk is two blobs, keys with their counts and then columns, so that planning can skip the values. A key
+A chunk is two blobs, keys with their counts and then values, so that planning can skip the values. A key
 lies either within one chunk or in chunks that hold nothing else.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from minimr.keys import Key
 from minimr.shuffle.blobs import Blob, BlobWriter
 from minimr.shuffle.codec import dumps, pack
+from minimr.shuffle.routing import Routing
 from minimr.shuffle.table import Table
 
 _MOST_ROWS = 2048
@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
     keys: int
     rows: int
     key_blob: Blob
-    column_blob: Blob
+    value_blob: Blob
 
 
 class Run(NamedTuple):
@@ -54,8 +54,10 @@ class RunWriter:
         self._usual_rows = max(1, min(_MOST_ROWS, int(chunk_memory / max(row_memory, 1))))
         self._chunks: list[Chunk] = []
 
-    def add_routed(self, table: Table, reducer_for: Callable[[Key], int] | None) -> None:
-        for partition, part in table.partitions(reducer_for) if reducer_for else [(0, table)]:
+    def add_routed(self, table: Table, routing: Routing | None) -> None:
+        for partition, part in (
+            table.partitions(routing.reducers_for(table.keys)) if routing else [(0, table)]
+        ):
             self.add(part, partition)
 
     def add(self, table: Table, partition: int = 0) -> None:
@@ -71,13 +73,13 @@ class RunWriter:
                 end = min(row + most, ends[position])
                 keys, counts = [table.keys[position]], [end - row]
             key_data = dumps((pack(keys), counts))
-            column_data = dumps([pack(column[row:end]) for column in table.columns])
-            excess = (len(key_data) + len(column_data)) / self._chunk_memory
+            value_data = dumps(pack(table.values[row:end]))
+            excess = (len(key_data) + len(value_data)) / self._chunk_memory
             if excess > 2 and end - row > 1:
                 # These rows are far larger than the run's average.
                 most = max(1, int((end - row) / excess))
                 continue
-            blobs = self._file.append(key_data), self._file.append(column_data)
+            blobs = self._file.append(key_data), self._file.append(value_data)
             self._chunks.append(Chunk(partition, keys[0], keys[-1], len(keys), end - row, *blobs))
             position, row = bisect_right(ends, end, position), end
             if excess < 0.5:

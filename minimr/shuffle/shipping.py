@@ -19,13 +19,14 @@ def ship(value: Any, sent: Mapping[int, int] | None = None) -> bytes:
     import cloudpickle
 
     script_classes: list[type] = []
+    script = vars(sys.modules["__main__"])
     numbers = sent or {}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
             if id(obj) in numbers:
                 return _function, (numbers[id(obj)],)
-            if isinstance(obj, type) and obj.__module__ == "__main__" and "." not in obj.__qualname__:
+            if isinstance(obj, type) and obj.__module__ == "__main__" and script.get(obj.__qualname__) is obj:
                 script_classes.append(obj)
             return super().reducer_override(obj)
 

@@ -6,8 +6,10 @@ takes over can skip to any of them for free.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import partial
 from itertools import pairwise
+from math import ceil
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -75,18 +77,28 @@ class StretchReader:
     def narrow(self, file: BlobWriter) -> None:
         """Merges neighbouring runs through `file` until one chunk of each fits in memory."""
         while self.too_wide():
-            width = max(2, int(len(self._cursors()) * self._budget.open_chunks / self._open_memory()))
-            groups = [[side[i : i + width] for i in range(0, len(side), width)] for side in self.sides]
-            self.sides = [[c for g in side if (c := self._merged(g, file)).chunks] for side in groups]
+            count = len(self._cursors())
+            width = max(2, int(count * self._budget.open_chunks / self._open_memory()))
+            # Fewer runs can afford larger chunks, which make a smaller index.
+            chunk = min(self._budget.open_chunks * width // (3 * count), self._budget.slice // 8)
+            for side in self.sides:
+                for start in range(ceil(len(side) / width)):
+                    if len(group := side[start : start + width]) > 1:
+                        side[start : start + width] = [
+                            self._merged(group, file, max(chunk, self._budget.chunk))
+                        ]
+                side[:] = [cursor for cursor in side if cursor.chunks]
 
-    def _merged(self, cursors: list[RunCursor], file: BlobWriter) -> RunCursor:
-        if len(cursors) == 1:
-            return cursors[0]
-        runs = [cursor.run for cursor in cursors]
+    def _merged(self, cursors: list[RunCursor], file: BlobWriter, chunk_memory: int) -> RunCursor:
+        group = copy(self)
+        group.sides = [cursors]
         # Cut keys are merged whole, so that their rows keep their numbers.
-        low, high = _widened(self._stretch.low, 0), _widened(self._stretch.high, PAST_KEY)
-        group = StretchReader(Stretch([runs], low, high, self._stretch.partition), self._reader, self._budget)
-        writer = RunWriter(file, self._budget.chunk, sum(r.memory for r in runs) / sum(r.rows for r in runs))
+        group._low = (self._low[0], 0) if self._low[1] < PAST_KEY else self._low
+        group._high = (self._high[0], PAST_KEY) if self._high[1] else self._high
+        runs = [cursor.run for cursor in cursors]
+        writer = RunWriter(
+            file, chunk_memory, sum(run.memory for run in runs) / sum(run.rows for run in runs)
+        )
         for table in group.sorted_tables():
             writer.add(table, self._stretch.partition)
         return self._open(writer.finish(any(run.has_nan for run in runs)))
@@ -98,15 +110,15 @@ class StretchReader:
             if isinstance(part, LoneKey):
                 yield from (segment.load() for segment in part.sides[0])
             elif part.sides[0]:
-                yield Table.from_rows(*concatenate(part.sides[0], len(part.sides[0][0].columns)))
+                yield Table.from_rows(*concatenate(part.sides[0]), bool(self._nans.seen))
 
     def spans(self) -> list[tuple[Bound, Bound]]:
         """The bounds of each slice."""
         open_memory = self._open_memory()
         for cursor in self._cursors():
             cursor.keep_last = open_memory <= self._budget.open_chunks
-        # A slice should use up about one chunk of each run, or the walk visits every run for a few rows.
-        target = max(self._budget.slice, min(open_memory, self._budget.open_chunks))
+        # A slice should use up a good part of each run's chunk, or the walk visits every run for a few rows.
+        target = max(self._budget.slice, min(open_memory, self._budget.open_chunks) / 2)
         ends: list[tuple[Rank, float]] = []
         alone: Counter[Rank] = Counter()
         for cursor in self._cursors():
@@ -150,10 +162,6 @@ class StretchReader:
         return LoneKey(sides, totals, None if cut is None else cut.side, start == 0)
 
 
-def _widened(cut: Cut | None, row: int) -> Cut | None:
-    return cut._replace(row=row) if cut is not None and 0 < cut.row < PAST_KEY else cut
-
-
 def _rows_between(segments: list[Segment], start: int, stop: int) -> Iterator[Segment]:
     offset = 0
     for segment in segments:
@@ -165,4 +173,4 @@ def _rows_between(segments: list[Segment], start: int, stop: int) -> Iterator[Se
 
 def _clipped(segment: Segment, start: int, stop: int) -> Table:
     table = segment.load()
-    return Table(table.keys, [stop - start], [column[start:stop] for column in table.columns])
+    return Table(table.keys, [stop - start], table.values[start:stop])

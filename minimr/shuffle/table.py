@@ -1,9 +1,9 @@
-"""Rows grouped by key and stored by column, so that most work on them is one call into C."""
+"""Values grouped by key in three flat lists, so that most work on them is one call into C."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, chain, repeat
-from operator import itemgetter
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, compress, islice, repeat
+from operator import and_, is_not, itemgetter, ne, sub
 from typing import Any, NamedTuple
 
 from minimr.keys import Key, sort_order
@@ -12,30 +12,40 @@ Column = Sequence[Any]
 
 
 def gather(columns: Sequence[Column], positions: Sequence[int]) -> list[Column]:
-    """The rows at `positions`."""
+    """The items of each column at `positions`."""
     if len(positions) < 2:
         return [[column[position] for position in positions] for column in columns]
     return list(map(itemgetter(*positions), columns))
 
 
 class Table(NamedTuple):
-    """Distinct ascending keys; `counts[i]` consecutive rows of the columns belong to `keys[i]`."""
+    """Distinct ascending keys; `counts[i]` consecutive values belong to `keys[i]`."""
 
-    keys: list[Key]
-    counts: list[int]
-    columns: list[Column]
+    keys: Sequence[Key]
+    counts: Sequence[int]
+    values: Column
 
     @classmethod
-    def from_rows(cls, keys: Sequence[Key], columns: Sequence[Column]) -> "Table":
-        """Sorts rows that each come with their key. Rows of one key keep their order."""
-        ordered, *columns = gather([keys, *columns], sort_order(keys))
-        counts = Counter(ordered)
-        return cls(list(counts), list(counts.values()), columns)
+    def from_rows(cls, keys: Sequence[Key], values: Column, has_nan: bool) -> "Table":
+        """Sorts values that each come with their key. Those of one key keep their order."""
+        keys, values = gather([keys, values], sort_order(keys))
+        differs: Iterable[bool] = map(ne, keys, islice(keys, 1, None))
+        if has_nan:  # Equal NaN keys are one object.
+            differs = map(and_, differs, map(is_not, keys, islice(keys, 1, None)))
+        starts = [0, *compress(range(1, len(keys)), differs)]
+        if len(starts) >= len(keys):
+            return cls(keys, [1] * len(keys), values)
+        return cls(gather([keys], starts)[0], list(map(sub, [*starts[1:], len(keys)], starts)), values)
 
     def row_keys(self) -> Iterable[Key]:
-        if sum(self.counts) == len(self.keys):
+        if len(self.values) == len(self.keys):
             return self.keys
         return chain.from_iterable(map(repeat, self.keys, self.counts))
+
+    def groups(self) -> Iterator[Column]:
+        """Each key's values."""
+        bounds = [0, *accumulate(self.counts)]
+        return map(self.values.__getitem__, map(slice, bounds, bounds[1:]))
 
     def between(self, start: int, stop: int) -> "Table":
         """The keys at positions from `start` up to `stop`."""
@@ -43,41 +53,36 @@ class Table(NamedTuple):
             return self
         counts = self.counts[start:stop]
         first = sum(self.counts[:start])
-        last = first + sum(counts)
-        return Table(self.keys[start:stop], counts, [column[first:last] for column in self.columns])
+        return Table(self.keys[start:stop], counts, self.values[first : first + sum(counts)])
 
-    def partitions(self, reducer_for: Callable[[Key], int]) -> Iterable[tuple[int, "Table"]]:
+    def partitions(self, reducers: Sequence[int]) -> Iterator[tuple[int, "Table"]]:
+        """One table for each reducer, given each key's."""
         members: defaultdict[int, list[int]] = defaultdict(list)
-        for position, key in enumerate(self.keys):
-            members[reducer_for(key)].append(position)
-        bounds = [0, *accumulate(self.counts)]
-        ends = bounds[1:]
+        deque(map(list.append, map(members.__getitem__, reducers), range(len(reducers))), 0)
+        one_each = len(self.values) == len(self.keys)
+        groups = self.values if one_each else list(self.groups())
         for reducer, positions in sorted(members.items()):
-            keys, counts, starts, stops = gather([self.keys, self.counts, bounds, ends], positions)
-            one_row_each = bounds[-1] == len(self.keys)
-            rows = starts if one_row_each else list(chain.from_iterable(map(range, starts, stops)))
-            yield reducer, Table(list(keys), list(counts), gather(self.columns, rows))
+            keys, counts, values = gather([self.keys, self.counts, groups], positions)
+            yield reducer, Table(keys, counts, values if one_each else list(chain.from_iterable(values)))
 
 
-def concatenate(tables: Iterable[Table], width: int) -> tuple[list[Key], list[list[Any]]]:
-    """Each row's key, and the columns, of all tables in turn."""
+def concatenate(tables: Iterable[Table]) -> tuple[list[Key], list[Any]]:
+    """The values of all tables in turn, and each one's key."""
     keys: list[Key] = []
-    columns: list[list[Any]] = [[] for _ in range(width)]
+    values: list[Any] = []
     for table in tables:
         keys += table.row_keys()
-        for column, more in zip(columns, table.columns):
-            column += more
-    return keys, columns
+        values += table.values
+    return keys, values
 
 
 def values_by_key(tables: Iterable[Table]) -> dict[Key, list[Any]]:
-    """Merges tables of one column. A key's values keep the order of the tables."""
+    """A key's values keep the order of the tables."""
     groups: defaultdict[Key, list[Any]] = defaultdict(list)
-    for keys, counts, (values,) in tables:
-        lists = map(groups.__getitem__, keys)
-        if len(values) == len(keys):
-            deque(map(list.append, lists, values), 0)
+    for table in tables:
+        lists = map(groups.__getitem__, table.keys)
+        if len(table.values) == len(table.keys):
+            deque(map(list.append, lists, table.values), 0)
         else:
-            bounds = [0, *accumulate(counts)]
-            deque(map(list.extend, lists, map(values.__getitem__, map(slice, bounds, bounds[1:]))), 0)
+            deque(map(list.extend, lists, table.groups()), 0)
     return groups

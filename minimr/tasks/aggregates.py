@@ -20,7 +20,6 @@ Groups = Sequence[Sequence[Any]]
 class Aggregate:
     name: str
     shrinks = True  # Whether folding in the maps leaves less to shuffle.
-    current_key: Key = None  # What a user's function is working on.
 
     def fold(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
         return self.merge(keys, groups)
@@ -30,6 +29,10 @@ class Aggregate:
 
     def finish(self, states: list[Any]) -> list[Any]:
         return states
+
+    def describe(self) -> str:
+        """What a user's function was working on, should it fail. A built-in's errors name their key."""
+        return ""
 
     def _each(self, function: Callable[[Any], Any], keys: Sequence[Key], groups: Groups) -> list[Any]:
         results = []
@@ -127,14 +130,18 @@ class Combiner(Aggregate):
 
     def __init__(self, combine: Callable[[Key, Sequence[Any]], Any]) -> None:
         self._combine = combine
+        self._key: Key = None
+
+    def describe(self) -> str:
+        return f"while combining the key {brief(self._key)}"
 
     def merge(self, keys: Sequence[Key], groups: Groups) -> list[Any]:
         states = []
-        for self.current_key, values in zip(keys, groups):
+        for self._key, values in zip(keys, groups):
             if len(values) == 1:
                 states.append(values[0])
                 continue
-            state = self._combine(self.current_key, tuple(values))
+            state = self._combine(self._key, tuple(values))
             if hasattr(state, "gi_frame"):
                 raise JobFailed("The combine function must `return` one value, not `yield` it.")
             states.append(detach(state)[0])

@@ -31,7 +31,7 @@ class DiskValues(Sequence[Any]):
         return self._starts[-1]
 
     def __iter__(self) -> Iterator[Any]:
-        return chain.from_iterable(segment.load().columns[0] for segment in self._segments)
+        return chain.from_iterable(segment.load().values for segment in self._segments)
 
     def __getitem__(self, index: Any) -> Any:
         position = range(len(self))[index]
@@ -40,7 +40,7 @@ class DiskValues(Sequence[Any]):
         number = bisect_right(self._starts, position) - 1
         held = self._held
         if held[0] != number:
-            held = self._held = (number, self._segments[number].load().columns[0])
+            held = self._held = (number, self._segments[number].load().values)
         return held[1][position - self._starts[number]]
 
     # In comparisons, messages and output it is the tuple that a smaller key's values would be.
@@ -74,14 +74,14 @@ def from_segments(segments: Sequence[Segment], order: Function | None, context: 
 
 def _sorted_on_disk(segments: Sequence[Segment], order: Function, context: TaskContext) -> list[Segment]:
     file = context.private_file
-    buffer = RowBuffer(context, None, file, 1)
+    buffer = RowBuffer(context, None, file)
     for segment in segments:
-        values = segment.load().columns[0]
-        buffer.add(buffer.nans.unify_all([order(value) for value in values]), [values])
+        values = segment.load().values
+        buffer.add(buffer.nans.unify_all([order(value) for value in values]), values)
     buffer.flush()
     before = file.size
     ordered = [
-        Segment(len(table.columns[0]), 0, partial(_load, context, file.append(dumps(table.columns))))
+        Segment(len(table.values), 0, partial(_load, context, file.append(dumps(table.values))))
         for table in open_stretch(Stretch([buffer.runs]), context).sorted_tables()
     ]
     context.note_spill(file.size - before)

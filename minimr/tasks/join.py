@@ -12,10 +12,11 @@ from minimr.keys import Key, NanKeys
 from minimr.shuffle.cursor import HIGHEST, LOWEST, RunCursor, Segment
 from minimr.shuffle.runs import Run
 from minimr.shuffle.slices import LoneKey, Slice, Stretch
-from minimr.shuffle.table import Column, concatenate
+from minimr.shuffle.table import Column, Table, concatenate
 from minimr.tasks.context import TaskContext
 from minimr.tasks.join_sides import Side
 from minimr.tasks.matching import FILTERS, KEEPS_UNMATCHED, LEFT, RIGHT, Joining, Matcher
+from minimr.tasks.packing import unpack_rows
 from minimr.tasks.sinks import Destination, Sink
 from minimr.tasks.walk import Step, rows_in, walk
 
@@ -59,11 +60,11 @@ class JoinTask(NamedTuple):
         sink.close()
 
     def _join_slice(self, data: Slice, context: TaskContext) -> tuple[int, Batches]:
-        sides = [concatenate(tables, width) for tables, width in zip(data.sides, self.joining.widths)]
-        smaller = LEFT if len(sides[LEFT][0]) <= len(sides[RIGHT][0]) else RIGHT
-        build = RIGHT if self.joining.how in FILTERS else smaller
-        matcher = Matcher(self.joining, build, *sides[build])
-        keys, columns = sides[1 - build]
+        left, right = (sum(len(table.values) for table in tables) for tables in data.sides)
+        build = RIGHT if self.joining.how in FILTERS or right < left else LEFT
+        matcher = Matcher(self.joining, build, data.sides[build])
+        keys, rows = concatenate(data.sides[1 - build])
+        columns = unpack_rows(rows, self.joining.widths[1 - build])
         pairs = matcher.pairs(keys, self.in_order)
         return pairs.size, matcher.rows(pairs, columns, _batch_rows(data.row_memory, context))
 
@@ -85,7 +86,8 @@ class JoinTask(NamedTuple):
 
     def _alone(self, side: int, segments: Sequence[Segment]) -> Batches:
         for segment in segments:
-            present, absent = segment.load().columns, [[None] * segment.rows] * self.joining.widths[1 - side]
+            present = unpack_rows(segment.load().values, self.joining.widths[side])
+            absent = [[None] * segment.rows] * self.joining.widths[1 - side]
             yield self.joining.output(*((present, absent) if side == LEFT else (absent, present)))
 
     def _product(self, sides: Sequence[Sequence[Segment]], rows: list[int], context: TaskContext) -> Batches:
@@ -93,10 +95,11 @@ class JoinTask(NamedTuple):
         build = LEFT if rows[LEFT] <= rows[RIGHT] else RIGHT
         batch = _batch_rows(max(segment.row_memory for side in sides for segment in side), context)
         for block in _blocks(sides[build], context.budget.slice):
-            keys, columns = concatenate((segment.load() for segment in block), self.joining.widths[build])
-            matcher = Matcher(self.joining._replace(how="inner"), build, [0] * len(keys), columns)
+            held = [row for segment in block for row in segment.load().values]
+            matcher = Matcher(self.joining._replace(how="inner"), build, [Table([0], [len(held)], held)])
             for segment in sides[1 - build]:
-                yield from matcher.rows(matcher.pairs([0] * segment.rows), segment.load().columns, batch)
+                columns = unpack_rows(segment.load().values, self.joining.widths[1 - build])
+                yield from matcher.rows(matcher.pairs([0] * segment.rows), columns, batch)
 
     def _deliver(self, step: Step, size: int, batches: Batches, sink: Sink, context: TaskContext) -> None:
         lease, names = context.lease, self.joining.names
@@ -160,8 +163,8 @@ class BroadcastJoinTask(NamedTuple):
     def _index_copy(self, context: TaskContext) -> tuple[Matcher, NanKeys, float]:
         nans, side = NanKeys(), 1 - self.side.number
         cursors = [RunCursor(context.reader, run, 0, LOWEST, HIGHEST, nans) for run in self.copied]
-        tables = (table for cursor in cursors for _, table in cursor.take(LOWEST, HIGHEST))
-        matcher = Matcher(self.joining, side, *concatenate(tables, self.joining.widths[side]))
+        tables = [table for cursor in cursors for _, table in cursor.take(LOWEST, HIGHEST)]
+        matcher = Matcher(self.joining, side, tables)
         widest = max((c.memory(chunk) / chunk.rows for c in cursors for chunk in c.chunks), default=1)
         return matcher, nans, widest
 

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 from minimr.columns import columns_of
 from minimr.formats.batch import Batch, Split
 from minimr.keys import KINDS, PLAIN_TYPES, Key, NanKeys, rank
+from minimr.shuffle.routing import Routing
 from minimr.shuffle.table import Column
-from minimr.tasks.buffers import Routing, RowBuffer
+from minimr.tasks.buffers import RowBuffer
 from minimr.tasks.calls import Function
 from minimr.tasks.context import TaskContext
 from minimr.tasks.map import describe_record, leased_batches
+from minimr.tasks.packing import pack_rows
 
 # By side, the key of all rows whose key is null. No other key can equal either, so they match nothing, and
 # are cut like any hot key.
@@ -108,8 +110,8 @@ class SideMapTask(NamedTuple):
 
     def run(self, context: TaskContext) -> None:
         context.enter("map")
-        buffer = RowBuffer(context, self.routing, context.file, len(self.side.columns))
+        buffer = RowBuffer(context, self.routing, context.file)
         for keys, columns in self.side.read(self.split, context, buffer.nans):
-            buffer.add(keys, columns)
+            buffer.add(keys, pack_rows(columns, len(keys)))
         buffer.close()
         context.outcome.records_out = sum(run.rows for run in buffer.runs)

@@ -1,16 +1,17 @@
-"""Which rows of a join's two sides go together. Rows are positions; `NO_ROW` stands for a missing partner."""
+"""Which rows of a join's two sides go together."""
 
-from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress, filterfalse, islice, repeat
-from operator import not_
-from typing import Any, NamedTuple
+from operator import is_not, mul, not_
+from typing import NamedTuple
 
 from minimr.keys import Key, sort_order
-from minimr.shuffle.table import Column, gather
+from minimr.shuffle.table import Column, Table, gather, values_by_key
+from minimr.tasks.packing import PackedRow, unpack_rows
 
 LEFT, RIGHT = 0, 1
-NO_ROW = -1
+_NO_ROW = -1
+_UNMATCHED: PackedRow = ()  # No packed row is an empty tuple.
 # By kind of join: whether the left side's, and the right side's, unmatched rows are in the output.
 KEEPS_UNMATCHED = {
     "inner": (False, False),
@@ -26,10 +27,10 @@ FILTERS = ("semi", "anti")
 def rows_out(how: str, lefts: Sequence[int], rights: Sequence[int]) -> Iterable[int]:
     """The rows that each key yields, given its rows on each side."""
     if how in FILTERS:
-        return map(int.__mul__, lefts, map(bool if how == "semi" else not_, rights))
+        return map(mul, lefts, map(bool if how == "semi" else not_, rights))
     keeps_left, keeps_right = KEEPS_UNMATCHED[how]
     return map(
-        int.__mul__,
+        mul,
         map(max, lefts, repeat(1)) if keeps_right else lefts,
         map(max, rights, repeat(1)) if keeps_left else rights,
     )
@@ -55,53 +56,57 @@ class Joining(NamedTuple):
 
 class Pairs(NamedTuple):
     size: int
-    probes: Iterable[int]
-    builds: Iterable[int]
+    probes: Iterable[int]  # Positions on the probe side.
+    builds: Iterable[PackedRow]
 
 
 class Matcher:
     """Indexes the rows of one side, the build side, for the other side to probe."""
 
-    def __init__(self, joining: Joining, side: int, keys: list[Key], columns: list[list[Any]]) -> None:
+    def __init__(self, joining: Joining, side: int, tables: Sequence[Table]) -> None:
         self._joining = joining
         self._side = side
-        self._columns = columns
-        for column in columns:
-            column.append(None)  # What `NO_ROW` finds.
+        self._absent: PackedRow = (None,) * joining.widths[side]
         self._keeps_probe = KEEPS_UNMATCHED[joining.how][1 - side]
         self._keeps_build = KEEPS_UNMATCHED[joining.how][side]
-        self._row: dict[Key, int] = dict(zip(keys, range(len(keys))))
-        self._rows: dict[Key, list[int]] | None = None
-        if len(self._row) < len(keys) and joining.how not in FILTERS:
-            self._rows = defaultdict(list)
-            deque(map(list.append, map(self._rows.__getitem__, keys), range(len(keys))), 0)
+        # A key that is unique, as most build sides' are, needs no list.
+        self._row: dict[Key, PackedRow] = {}
+        self._rows: dict[Key, list[PackedRow]] = {}
+        rows = sum(len(table.values) for table in tables)
+        if joining.how in FILTERS or rows == sum(len(table.keys) for table in tables):
+            for table in tables:
+                self._row.update(zip(table.keys, table.values))
+        if len(self._row) < rows and joining.how not in FILTERS:
+            self._row.clear()
+            self._rows = values_by_key(tables)
 
     def pairs(self, keys: Sequence[Key], in_order: bool = False) -> Pairs:
         """If the build side's unmatched rows are kept, `keys` must be all that could match it."""
         probes: Sequence[int] = range(len(keys))
-        if self._keeps_build and (unmatched := list(filterfalse(set(keys).__contains__, self._row))):
-            keys, probes = [*keys, *unmatched], [*probes, *repeat(NO_ROW, len(unmatched))]
+        own_keys = self._rows or self._row
+        if self._keeps_build and (unmatched := list(filterfalse(set(keys).__contains__, own_keys))):
+            keys, probes = [*keys, *unmatched], [*probes, *repeat(_NO_ROW, len(unmatched))]
         if in_order:
             keys, probes = gather([keys, probes], sort_order(keys))
         if self._joining.how in FILTERS:
             found = map(self._row.__contains__, keys)
             probes = list(compress(probes, found if self._joining.how == "semi" else map(not_, found)))
-            return Pairs(len(probes), probes, repeat(NO_ROW))
-        if self._rows is not None:
-            partners = list(map(self._rows.get, keys, repeat([NO_ROW] if self._keeps_probe else [])))
+            return Pairs(len(probes), probes, ())
+        if self._rows:
+            partners = list(map(self._rows.get, keys, repeat([self._absent] if self._keeps_probe else [])))
             counts = list(map(len, partners))
             repeated = chain.from_iterable(map(repeat, probes, counts))
             return Pairs(sum(counts), repeated, chain.from_iterable(partners))
-        builds = list(map(self._row.get, keys, repeat(NO_ROW)))
-        if not self._keeps_probe and NO_ROW in builds:
-            matched = list(map(NO_ROW.__ne__, builds))
+        builds = list(map(self._row.get, keys, repeat(self._absent if self._keeps_probe else _UNMATCHED)))
+        if not self._keeps_probe and not all(builds):
+            matched = list(map(is_not, builds, repeat(_UNMATCHED)))
             probes, builds = list(compress(probes, matched)), list(compress(builds, matched))
         return Pairs(len(builds), probes, builds)
 
     def rows(self, pairs: Pairs, columns: Sequence[Column], batch: int) -> Iterator[list[Column]]:
         """The output columns, `batch` rows at a time. `columns` are the probe side's."""
         if self._keeps_build:
-            columns = [[*column, None] for column in columns]
+            columns = [[*column, None] for column in columns]  # What `_NO_ROW` finds.
         probes, builds = iter(pairs.probes), iter(pairs.builds)
         for start in range(0, pairs.size, batch):
             size = min(batch, pairs.size - start)
@@ -109,5 +114,5 @@ class Matcher:
                 probed: Sequence[Column] = [column[start : start + size] for column in columns]
             else:
                 probed = gather(columns, list(islice(probes, size)))
-            built = gather(self._columns, list(islice(builds, size)))
+            built = unpack_rows(list(islice(builds, size)), self._joining.widths[self._side])
             yield self._joining.output(*((built, probed) if self._side == LEFT else (probed, built)))

@@ -12,9 +12,9 @@ from minimr.keys import Key, sorted_keys
 from minimr.plugins import Load, Partitioner, RangePlan
 from minimr.shuffle.blobs import Blob
 from minimr.shuffle.codec import dumps
+from minimr.shuffle.routing import Routing
 from minimr.shuffle.runs import Run, RunWriter
 from minimr.shuffle.slices import Stretch, StretchReader
-from minimr.tasks.buffers import Routing
 from minimr.tasks.context import TaskContext
 from minimr.tasks.matching import FILTERS, LEFT, RIGHT, rows_out
 from minimr.tasks.values import column_memory
@@ -40,7 +40,7 @@ def tallies(stretch: Stretch, context: TaskContext) -> Iterator[Tally]:
         for total, cursors in zip(totals, reader.sides):
             for chunk, (keys, counts, _) in chain.from_iterable(c.take(low, high) for c in cursors):
                 total.update(zip(keys, map(add, counts, map(total.get, keys, repeat(0)))))
-                excess = chunk.column_blob[1] / chunk.rows / _ORDINARY_RECORD - 1
+                excess = chunk.value_blob[1] / chunk.rows / _ORDINARY_RECORD - 1
                 if excess > 0:
                     bulk.update((key, bulk.get(key, 0) + count * excess) for key, count in zip(keys, counts))
         ordered = sorted_keys(totals[0] | totals[-1] if len(totals) > 1 else totals[0])
@@ -162,10 +162,10 @@ class RouteTask(NamedTuple):
             context.cache["plan"] = pickle.loads(
                 context.reader.read(self.planned.source, [self.planned.blob])[0]
             )
-        reducer_for = Routing(context.cache["plan"], self.reducers).reducer_for()
+        routing = Routing(context.cache["plan"], self.reducers)
         for run in self.runs:
             writer = RunWriter(context.file, context.budget.chunk, run.memory / run.rows)
             for table in StretchReader(Stretch([[run]]), context.reader, context.budget).sorted_tables():
-                writer.add_routed(table, reducer_for)
+                writer.add_routed(table, routing)
             context.outcome.runs.append(writer.finish(run.has_nan))
         context.outcome.records_in = context.outcome.records_out = sum(run.rows for run in self.runs)

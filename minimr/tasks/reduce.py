@@ -1,7 +1,6 @@
 """Tasks that take one side's keys in order: reduce, combining the pieces of a hot key, and sort."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import chain, tee
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from minimr.shuffle.cursor import Segment
 from minimr.shuffle.runs import RunWriter
 from minimr.shuffle.slices import LoneKey, Slice, Stretch
 from minimr.shuffle.table import Table, values_by_key
-from minimr.tasks.aggregates import Aggregate, Combiner
+from minimr.tasks.aggregates import Aggregate
 from minimr.tasks.calls import Function, flat_map
 from minimr.tasks.context import TaskContext
 from minimr.tasks.groups import from_segments, in_memory
@@ -32,7 +31,7 @@ def _state_of(key: Key, segments: Sequence[Segment], aggregate: Aggregate, raw: 
     first_pass = aggregate.fold if raw else aggregate.merge
     stack: list[Any] = []
     for number, segment in enumerate(segments, 1):
-        stack += first_pass([key], segment.load().columns)
+        stack += first_pass([key], [segment.load().values])
         while number % 2 == 0:
             stack[-2:] = aggregate.merge([key], [stack[-2:]])
             number //= 2
@@ -111,11 +110,10 @@ class CombineTask(NamedTuple):
             assert isinstance(step.data, LoneKey)
             context.enter("combine")
             key = nans.unify(step.data.key())
-            if isinstance(self.aggregate, Combiner):
-                context.subject = partial("while combining the key {}".format, brief(key))
+            context.subject = self.aggregate.describe
             state = _state_of(key, step.data.sides[0], self.aggregate, raw=not self.aggregate.shrinks)
             writer = RunWriter(context.file, context.budget.chunk, detach(state)[1])
-            writer.add(Table([key], [1], [[state]]))
+            writer.add(Table([key], [1], [state]))
             outcome.runs.append(writer.finish(bool(nans.seen)))
             outcome.records_in += rows_in(step.data)
             outcome.keys = outcome.records_out = len(outcome.runs)
@@ -144,6 +142,6 @@ class SortTask(NamedTuple):
     @staticmethod
     def _batches(data: Slice | LoneKey) -> Iterator[Sequence[Any]]:
         if isinstance(data, LoneKey):
-            yield from (segment.load().columns[0] for segment in data.sides[0])
+            yield from (segment.load().values for segment in data.sides[0])
         else:
             yield list(chain.from_iterable(_groups(data)[1]))

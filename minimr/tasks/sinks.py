@@ -10,11 +10,12 @@ from minimr.errors import JobFailed
 from minimr.formats.writers import Writer
 from minimr.shuffle.blobs import Blob
 from minimr.shuffle.codec import dumps
+from minimr.shuffle.routing import Routing
 from minimr.shuffle.table import Column
 from minimr.tasks.aggregates import Aggregate
-from minimr.tasks.buffers import PairBuffer, Routing
 from minimr.tasks.calls import Function, flat_map
 from minimr.tasks.context import Objects, TaskContext
+from minimr.tasks.pairs import PairBuffer
 from minimr.tasks.values import detach
 
 _MOST_RECORDS = 2048

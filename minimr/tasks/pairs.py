@@ -1,0 +1,217 @@
+"""Grouping a mapper's `(key, value)` pairs."""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, compress, islice, repeat, takewhile
+from operator import length_hint
+from typing import Any
+
+from minimr.errors import JobFailed, brief
+from minimr.keys import PLAIN_TYPES, Key, rank, sort_order, sorted_keys
+from minimr.shuffle.routing import Routing
+from minimr.shuffle.table import Table, gather
+from minimr.tasks.aggregates import Aggregate
+from minimr.tasks.buffers import Buffer
+from minimr.tasks.context import TaskContext
+from minimr.tasks.values import FIXED_SIZE, FIXED_SIZE_TYPES, column_memory, detach
+
+_NEW_KEY = 190  # A dict slot and a list, beside the key itself.
+_FIRST_SHRINK = 64_000_000
+
+
+class PairBuffer(Buffer):
+    """Before it spills, it tries to combine the values, or to keep only the `top` ones."""
+
+    def __init__(
+        self, context: TaskContext, routing: Routing | None, aggregate: Aggregate | None, top: int | None
+    ) -> None:
+        super().__init__(context, routing, context.file)
+        self.pairs = 0
+        self._aggregate = aggregate
+        self._top = top
+        self._groups: dict[Key, list[Any]] = {}
+        # Where a sum is a count, a key needs no list. That saves two cache misses on every pair.
+        self._tally: dict[Key, int] = {}
+        self._tallying = aggregate is not None and aggregate.name in ("sum", "count")
+        self._folded = 0  # The first value of this many groups is a state.
+        self._stride = max(1, min(8192, context.budget.buffer // (8 * FIXED_SIZE)))
+        self._limit = self._next_limit()
+
+    def _next_limit(self) -> int:
+        if self._aggregate is None and self._top is None:
+            return self._context.budget.buffer
+        return min(self._context.budget.buffer, max(_FIRST_SHRINK, 4 * self._memory))
+
+    def feed(self, pairs: Iterator[Any]) -> None:
+        if self._tallying:
+            pairs = self._take_ones(pairs)
+        # `ticks` counts the pairs in C, which keeps a counter out of the loop in `_take`.
+        ticks = repeat(True, 1 << 62)
+        counted = compress(pairs, ticks)
+        taken = self._stride
+        while taken == self._stride:
+            before = length_hint(ticks)
+            self._take(islice(counted, self._stride))
+            taken = before - length_hint(ticks)
+            self.pairs += taken
+            self._memory += taken * FIXED_SIZE
+            if self._memory > self._limit:
+                self._make_room()
+
+    def _take_ones(self, pairs: Iterator[Any]) -> Iterator[Any]:
+        """Counts pairs for as long as each adds one, and returns the rest."""
+        tally, one = self._tally, 1
+        find = tally.get
+        any_value = self._aggregate is not None and self._aggregate.name == "count"
+        for pair in pairs:
+            if type(pair) is not tuple:
+                break
+            try:
+                key, value = pair
+                count = find(key)
+            except (TypeError, ValueError):
+                break
+            if value is not one and not any_value:
+                break
+            if count:
+                tally[key] = count + 1
+                continue
+            if type(key) is str:
+                tally[key] = 1
+                self._memory += _NEW_KEY + key.__sizeof__()
+            else:
+                key = self._checked(key)
+                tally[key] = find(key, 0) + 1
+                self._memory += _NEW_KEY + detach(key)[1]
+            if self._memory > self._context.budget.buffer:
+                self._spill()
+        else:
+            return pairs
+        self._tallying = False
+        self._write_tally()
+        return chain([pair], pairs)
+
+    def _checked(self, key: Key) -> Key:
+        plain = type(key) in PLAIN_TYPES or (type(key) is tuple and PLAIN_TYPES.issuperset(map(type, key)))
+        return key if plain else self.nans.unify(key)
+
+    def _take(self, pairs: Iterable[Any]) -> None:
+        """The engine's hottest loop. Only a value or new key of varying size leaves its shortest path."""
+        groups = self._groups
+        find = groups.get
+        fixed_size: type = int
+        room = self._limit - self._memory
+        for pair in pairs:
+            if type(pair) is not tuple and not isinstance(pair, (tuple, list)):
+                raise _not_a_pair(pair)
+            try:
+                key, value = pair
+            except ValueError:
+                raise _not_a_pair(pair) from None
+            if type(value) is not fixed_size:
+                if room < 0:
+                    room = self._settle(room)
+                if type(value) is str:
+                    room -= value.__sizeof__()
+                elif type(value) in FIXED_SIZE_TYPES:
+                    fixed_size = type(value)
+                else:
+                    value, size = detach(value)
+                    room -= size
+            try:
+                values = find(key)
+            except TypeError:
+                rank(key)
+                raise
+            if values is not None:
+                values.append(value)
+                continue
+            if room < 0:
+                room = self._settle(room)
+            if type(key) in PLAIN_TYPES:
+                groups[key] = [value]
+                room -= _NEW_KEY + key.__sizeof__()
+            else:
+                key = self._checked(key)
+                groups.setdefault(key, []).append(value)
+                room -= _NEW_KEY + detach(key)[1]
+        self._memory = self._limit - room
+
+    def _settle(self, room: int) -> int:
+        self._memory = self._limit - room
+        self._make_room()
+        return self._limit - self._memory
+
+    def _make_room(self) -> None:
+        if self._aggregate or self._top is not None:
+            with self._context.interlude("combine"):
+                self._shrink()
+        if self._memory > self._context.budget.buffer // 2:
+            self._spill()
+        self._limit = self._next_limit()
+
+    def _shrink(self) -> None:
+        if self._top is not None:
+            self._keep_top(self._top)
+        else:
+            self._fold()
+        values = list(chain.from_iterable(self._groups.values()))
+        self._memory = (
+            column_memory(list(self._groups)) + _NEW_KEY * len(self._groups) + column_memory(values)
+        )
+
+    def _keep_top(self, top: int) -> None:
+        keys = sorted_keys(self._groups)
+        groups = list(map(self._groups.__getitem__, keys))
+        starts = takewhile(top.__gt__, accumulate(map(len, groups), initial=0))
+        self._groups.clear()
+        self._groups.update((key, values[: top - start]) for key, values, start in zip(keys, groups, starts))
+
+    def _fold(self) -> None:
+        aggregate = self._aggregate
+        assert aggregate is not None
+        self._context.subject = aggregate.describe
+        keys, groups = list(self._groups), list(self._groups.values())
+        grown = [position for position in range(self._folded) if len(groups[position]) > 1]
+        earlier = [groups[position].pop(0) for position in grown]
+        if self._folded:
+            keys = [keys[position] for position in grown] + keys[self._folded :]
+            groups = [groups[position] for position in grown] + groups[self._folded :]
+        self._note_heavy(keys, list(map(len, groups)))
+        states = aggregate.fold(keys, groups)
+        states[: len(grown)] = aggregate.merge(keys[: len(grown)], list(zip(earlier, states)))
+        for values, state in zip(groups, states):
+            values[:] = (state,)
+        self._folded = len(self._groups)
+        self._context.subject = str
+
+    def _write_tally(self) -> None:
+        if self._tally:
+            keys, counts = list(self._tally), list(self._tally.values())
+            self.pairs += sum(counts)
+            self._note_heavy(keys, counts)
+            ordered, totals = gather([keys, counts], sort_order(keys))
+            self._write(Table(ordered, [1] * len(keys), totals), self._memory)
+            self._tally.clear()
+            self._memory = 0
+
+    def flush(self) -> None:
+        self._write_tally()
+        if self._groups and (self._aggregate or self._top is not None):
+            self._shrink()
+        if self._groups:
+            unsorted = list(self._groups)
+            keys, groups = gather([unsorted, list(self._groups.values())], sort_order(unsorted))
+            table = Table(keys, list(map(len, groups)), list(chain.from_iterable(groups)))
+            del groups
+            self._groups.clear()
+            if not self._aggregate:
+                self._note_heavy(keys, table.counts)
+            self._write(table, self._memory)
+        self._folded = self._memory = 0
+
+
+def _not_a_pair(value: Any) -> JobFailed:
+    return JobFailed(
+        f"A step with `reduce` needs (key, value) pairs, and got {brief(value)}. "
+        "Let the map function `yield key, value`."
+    )
