@@ -6,12 +6,14 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
+from minimr.columns import find_column
 from minimr.errors import brief
 from minimr.formats.layout import Layout
 from minimr.formats.spellings import COMMA, DAY_FIRST, MONTH_FIRST, POINT, parse_date, parse_number
 
 Faults = dict[int, str]  # By position, why a record cannot be read.
 
+_MOST_KNOWN = 2000
 _PLAIN: dict[str, Callable[[str], Any]] = {
     "int": int,
     "float": float,
@@ -33,12 +35,26 @@ class Converter:
         self._missing = frozenset(layout.missing)
         self._nulls = self._missing | {""}
         self._spelling = _spelling(name, layout)
+        self._known: dict[str, Decimal | None] = {}
 
     def texts(self, column: Sequence[str], faults: Faults) -> Sequence[Any]:
         """A value that does not convert becomes None, and is noted in `faults`."""
-        nulls = self._nulls
         if self._kind == "str":
-            return without_missing(column, nulls)
+            return without_missing(column, self._nulls)
+        if self._kind != "decimal":
+            return self._parsed(column, faults)
+        # A Decimal is slow to make, and many columns, such as rates, have few different ones.
+        with suppress(KeyError):
+            return list(map(self._known.__getitem__, column))
+        own: Faults = {}
+        values = self._parsed(column, own)
+        if not own and len(self._known) < _MOST_KNOWN and max(map(len, column)) < 50:
+            self._known.update(zip(column, values))
+        faults.update(own | faults)
+        return values
+
+    def _parsed(self, column: Sequence[str], faults: Faults) -> Sequence[Any]:
+        nulls = self._nulls
         # With decimal commas, Python would misread 1.234.
         if self._spelling != COMMA or "." not in "".join(column):
             plain = _PLAIN[self._kind]
@@ -101,7 +117,9 @@ class Converter:
 
 def _spelling(name: str, layout: Layout) -> str | None:
     """The column's own, or else the one that the other typed columns agree on."""
-    types, spellings = dict(layout.types), dict(layout.spellings)
+    types, proven = dict(layout.types), dict(layout.spellings)
+    names = tuple(proven)
+    spellings = {typed: proven[names[at]] for typed in types if (at := find_column(typed, names)) is not None}
     choices = {DAY_FIRST, MONTH_FIRST} if types[name] == "date" else {POINT, COMMA}
     if spellings.get(name) in choices:
         return spellings[name]

@@ -92,9 +92,9 @@ def table_layout(head: Head, layout: Layout, options: ReadOptions) -> Layout:
 
 def _reading(head: Head, layout: Layout, options: ReadOptions) -> _Reading:
     rows = sample_rows(head, layout)
-    if layout.quoted and layout.delimiter not in " \t":
+    if layout.delimiter not in " \t":
         # A header shows the style by itself. Without one, a space could be one value's own.
-        shown = rows if options.columns else rows[:1]
+        shown = rows if options.columns or not layout.quoted else rows[:1]
         mark = layout.delimiter.encode(layout.codec)
         bare = [re.sub(rb'"[^"]*"', b"_", row.record.data).rstrip(b" " + mark) for row in shown]
         if any(mark in row for row in bare) and all(
@@ -135,7 +135,8 @@ def _below_title(head: Head, readings: list[_Reading]) -> Head | None:
         table = rows[titles:]
         if not titles or len(table) < 2 or table[0].filled < 2:
             continue
-        if _Reading(reading.layout, table).agreement(table[0].filled) < 1:
+        agreement = _Reading(reading.layout, table).agreement(table[0].filled)
+        if agreement < 0.75:
             continue
         # Under another delimiter, the supposed title may be the header.
         if any(
@@ -143,7 +144,7 @@ def _below_title(head: Head, readings: list[_Reading]) -> Head | None:
         ):
             return None
         header = table[0].record
-        if rows[titles - 1].record.end < header.start:
+        if agreement == 1 and rows[titles - 1].record.end < header.start:
             return head.after(header.start, header.line)
         if titles <= len(table):
             one_column = "" if reading is readings[0] else " If the file has one column, set `delimiter`."

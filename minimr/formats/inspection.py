@@ -3,11 +3,13 @@
 import codecs
 import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from itertools import zip_longest
+from typing import Any
 
 from minimr.columns import find_column
 from minimr.errors import InvalidJob, JobFailed, suggestion
 from minimr.formats.cutting import chunks
+from minimr.formats.delimited import TableParser, parse_tuples
 from minimr.formats.dialect import Head, header_fields, sample_rows, table_layout
 from minimr.formats.extensions import format_of_file
 from minimr.formats.layout import BLOCK, DELIMITERS, Layout
@@ -15,9 +17,7 @@ from minimr.formats.lines import count_lines
 from minimr.formats.options import ReadOptions
 from minimr.formats.spellings import spelling_of
 from minimr.formats.streams import open_whole, wrong_encoding
-
-if TYPE_CHECKING:
-    from minimr.record import OutputRecord
+from minimr.record import OutputRecord
 
 _NEEDLESS_KEYS = {
     "text": ("columns", "delimiter", "types", "missing"),
@@ -26,9 +26,7 @@ _NEEDLESS_KEYS = {
 }
 
 
-def layout_of(
-    path: str, options: ReadOptions, output: "OutputRecord | None", any_type: bool = False
-) -> Layout:
+def layout_of(path: str, options: ReadOptions, output: OutputRecord | None, any_type: bool = False) -> Layout:
     """`output` is set if minimr wrote the file. With `any_type`, other `types` may be applied later."""
     named = output["format"] if output else format_of_file(path)
     if named in (None, "text") and (options.columns or options.delimiter or options.types):
@@ -135,7 +133,7 @@ def _head(path: str, layout: Layout, skip_rows: int, size: int) -> Head:
     return head._replace(complete=True)
 
 
-def _own_table(head: Head, layout: Layout, options: ReadOptions, output: "OutputRecord") -> Layout:
+def _own_table(head: Head, layout: Layout, options: ReadOptions, output: OutputRecord) -> Layout:
     layout = layout._replace(
         delimiter=options.delimiter or DELIMITERS[layout.format], spare=int(layout.format == "tbl")
     )
@@ -155,7 +153,7 @@ def _json_columns(head: Head, layout: Layout) -> dict[str, list[Any]]:
     from minimr.formats.jsonl import decode_lines
 
     columns: dict[str, list[Any]] = {}
-    for record in decode_lines(layout, head.data, json.JSONDecoder()).data:
+    for record in decode_lines(layout, head.data, json.JSONDecoder()).data if head.data else ():
         for name, value in record.items() if isinstance(record, dict) else ():
             columns.setdefault(name, []).append(value)
     return columns
@@ -163,21 +161,20 @@ def _json_columns(head: Head, layout: Layout) -> dict[str, list[Any]]:
 
 def _spellings(head: Head, layout: Layout, options: ReadOptions | None) -> tuple[tuple[str, str], ...]:
     """Of the typed columns, or without `options`, of all. Columns without names go by their positions."""
-    columns: dict[str, Sequence[Any]] = {}
+    typed = dict(with_types(layout, options).types) if options else None
+    data = head.data[layout.start - head.offset :]
+    columns: Iterable[tuple[str, Sequence[Any]]] = ()
     if layout.format == "jsonl":
-        columns.update(_json_columns(head, layout))
-    elif layout.format in DELIMITERS:
-        rows = [row.fields for row in sample_rows(head.after(layout.start - head.offset, 0), layout, 1000)]
-        width = len(layout.columns or max(rows, key=len, default=()))
-        names = layout.columns or map(str, range(width))
-        columns.update(
-            zip(names, zip(*(row for row in rows if len(row) >= width - 1 + bool(layout.columns))))
-        )
-    if options:
-        typed = dict(with_types(layout, options).types)
-        columns = {name: values for name, values in columns.items() if name in typed}
+        columns = _json_columns(head, layout).items()
+    elif data and layout.columns:
+        names = list(layout.columns if typed is None else typed)
+        columns = zip(names, TableParser(layout, names, head.path)(data).data)
+    elif data and layout.delimiter:
+        fields = zip_longest(*parse_tuples(layout, data).data[:1000])
+        columns = ((str(position), column) for position, column in enumerate(fields))
     found = {
         name: spelling_of({value for value in values if isinstance(value, str) and len(value) < 50})
-        for name, values in columns.items()
+        for name, values in columns
+        if typed is None or find_column(name, tuple(typed)) is not None
     }
     return tuple((name, spelling) for name, spelling in found.items() if spelling)

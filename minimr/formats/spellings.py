@@ -18,13 +18,16 @@ _EITHER_MARK = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 def spelling_of(texts: Iterable[str]) -> str | None:
     """The decimal mark, or the order of day and month, that these values of one column prove."""
     found = set()
-    for text in map(str.strip, texts):
+    for text in filter(re.compile(r"[.,]|^\s*\d\d?[/-]").search, texts):
+        text = text.strip()
         if match := re.fullmatch(_SLASHED, re.sub(_MIDNIGHT, "", text)):
             found |= {order for order, part in ((DAY_FIRST, 1), (MONTH_FIRST, 2)) if int(match[part]) > 12}
         elif not re.fullmatch(_EITHER_MARK, text):
             marks = [mark for mark in (POINT, COMMA) if _plain_number(text, mark)]
+            if marks == [POINT]:
+                return POINT
             found.update(marks if len(marks) == 1 else ())
-    return POINT if POINT in found else found.pop() if len(found) == 1 else None
+    return found.pop() if len(found) == 1 else None
 
 
 def _plain_number(text: str, mark: str) -> str | None:
