@@ -87,6 +87,12 @@ def test_built_in_reducers(inline, reducers, values, expected):
         assert repr(list(result)) == repr([("k", expected)])
 
 
+def test_a_sum_of_text_names_the_fix_and_only_that_key(inline):
+    with pytest.raises(minimr.JobFailed, match=r"key 'k'.*`types`") as raised:
+        inline.run(Job(input=pairs("1", "2"), reduce=sum))
+    assert "None" not in str(raised.value)
+
+
 class Repeat:
     def __call__(self, n, times=2):
         return [n] * times
@@ -233,6 +239,16 @@ def test_a_script_with_no_guard_runs_once_and_gets_its_own_classes_back(tmp_path
     (tmp_path / "script.py").write_text(SCRIPT)
     assert python(way, input=SCRIPT, cwd=tmp_path) == "True\n"
     assert (tmp_path / "log.txt").read_text() == "started\n"
+
+
+def test_a_scripts_class_may_go_by_another_name():
+    script = """if True:
+        import collections, minimr
+        Pair = collections.namedtuple("P", "a b")
+        job = minimr.Job(input=minimr.records([1, 1]), map=lambda n: [(Pair(n, n), 1)], reduce=sum)
+        print(*minimr.run(job, workers=1))
+    """
+    assert python("-c", script) == "(P(a=1, b=1), 2)\n"
 
 
 TILES = {

@@ -211,6 +211,7 @@ def test_files_named_like_pythons_modules_do_not_disturb_the_engine(tmp_path):
         ({"input": "a", "map": (x for x in "")}, "without calling it"),
         ({"input": "a", "map": lambda key, line: []}, r"called with \(record\)"),
         ({"input": "a", "reduce": sum, "combine": lambda key, values: 0}, "takes no `combine`"),
+        ({"input": "a", "reduce": set}, r"\(key, set\(values\)\)"),
         ({"input": "a", "reducers": True}, "whole number"),
         ({"input": {"path": minimr.records([]), "types": {"a": int}}}, "is for files"),
     ],

@@ -1,9 +1,8 @@
 import os
-import shutil
-import zipfile
+import re
 
 import pytest
-from projects import ROOT, python, write_files
+from projects import ROOT, write_files
 from support import cli, tasks_of
 
 import minimr
@@ -13,18 +12,19 @@ from minimr.testing import check_partitioner, check_placement
 EXAMPLE = ROOT / "examples/plugin"
 
 
-@pytest.fixture(scope="module")
-def with_example(tmp_path_factory):
-    """An environment in which the example's wheel is unpacked, as installing it would."""
-    folder = tmp_path_factory.mktemp("plugin")
-    source = shutil.copytree(EXAMPLE, folder / "source")
-    python("-c", "from setuptools import build_meta; build_meta.build_wheel('dist')", cwd=source)
-    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
-        wheel.extractall(folder / "site")
-    return os.environ | {"PYTHONPATH": str(folder / "site")}
+def with_entry_point(folder, group, name, reference):
+    """An environment in which a package that declares it counts as installed."""
+    metadata = {
+        "site/extra-1.dist-info/METADATA": "Name: extra\nVersion: 1\n",
+        "site/extra-1.dist-info/entry_points.txt": f"[{group}]\n{name} = {reference}\n",
+    }
+    write_files(folder, metadata)
+    return os.environ | {"PYTHONPATH": f"{folder / 'site'}{os.pathsep}{EXAMPLE}"}
 
 
-def test_an_installed_partitioner_is_listed_and_found_by_name(with_example, tmp_path):
+def test_an_installed_partitioner_is_listed_and_found_by_name(tmp_path):
+    declared = re.search(r'entry-points\."(.*)"]\n(.*) = "(.*)"', (EXAMPLE / "pyproject.toml").read_text())
+    with_example = with_entry_point(tmp_path, *declared.groups())
     assert "heavy-first Gives each" in " ".join(cli("plugins", env=with_example).stdout.split())
     job = "input: in.jsonl\nreduce: list\nreducers: 2\noutput: out\n"
     write_files(tmp_path, {"job.yaml": job, "in.jsonl": '["a", 1]\n["b", 2]\n["b", 3]\n["c", 4]\n'})
@@ -48,12 +48,7 @@ def test_the_example_conforms(monkeypatch):
 
 
 def test_a_broken_plugin_is_listed_as_such_and_harms_no_other(tmp_path):
-    metadata = {
-        "gone-1.dist-info/METADATA": "Name: gone\nVersion: 1\n",
-        "gone-1.dist-info/entry_points.txt": f"[{PARTITIONERS}]\ngone = absent_module:Gone\n",
-    }
-    write_files(tmp_path, metadata)
-    done = cli("plugins", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    done = cli("plugins", env=with_entry_point(tmp_path, PARTITIONERS, "gone", "absent_module:Gone"))
     listed = dict(line.split(maxsplit=1) for line in done.stdout.splitlines() if line.startswith(" "))
     assert done.returncode == 0
     assert set(listed) >= {"auto", "greedy", "hash", "skd", "histogram", "random"}

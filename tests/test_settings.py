@@ -110,6 +110,7 @@ def test_a_plugins_option_in_a_job_file_is_a_number(project):
         ({"memory": "1 ton"}, "256MB"),
         ({"map": str.split}, "top level of a job"),
         ({"locality": "near"}, "prefer, strict"),
+        ({"output": "store:sums"}, "a file or folder"),
         ({"cluster": 8786}, "tcp://"),
         ({"config": "absent.yaml"}, "Cannot read absent.yaml"),
         ({"config": {"workers": 1}}, "by its path"),

@@ -103,7 +103,7 @@ def unknown_key(document: Document, path: KeyPath, known: tuple[str, ...]) -> In
         return document.error(path, f"unknown key {key!r}. Did you mean {_SYNONYMS[key]!r}?")
     if key in spec.HOMES:
         return document.error(path, f"`{key}` does not belong here, but {spec.HOMES[key]}.")
-    return document.error(path, f"unknown key {brief(key, 80)}.{suggestion(key, known)}")
+    return document.error(path, f"unknown key {brief(key, 80)}.{suggestion(key, dict.fromkeys(known))}")
 
 
 def _choices(key: str) -> list[str]:

@@ -1,5 +1,6 @@
 """The values in a job that are more than plain data, and how each is read and described."""
 
+import builtins
 import os
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
@@ -12,7 +13,7 @@ from minimr.plugins import Partitioner, partitioner
 from minimr.units import parse_size
 
 _TEXT = {"type": "string"}
-_TEXTS = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]}
+_COLUMN = {"type": ["string", "integer"]}
 BUILT_IN_REDUCERS = ("sum", "count", "min", "max", "mean", "list")
 _PYTHON_REDUCERS = ((sum, "sum"), (len, "count"), (min, "min"), (max, "max"), (list, "list"))
 
@@ -48,6 +49,11 @@ class Reducer(Field):
         self.call: Callable[..., Any] | None = None
         self.built_in = value.lower() if isinstance(value, str) and value.isidentifier() else None
         if self.built_in is None:
+            if callable(value) and vars(builtins).get(getattr(value, "__name__", "")) is value:
+                raise ValueError(
+                    f"`{value.__name__}` is not one of the built-in reducers. "
+                    f"Write lambda key, values: [(key, {value.__name__}(values))]"
+                )
             self.call = function_of(value, "key", "values")
         elif self.built_in not in BUILT_IN_REDUCERS:
             raise ValueError(
@@ -56,7 +62,7 @@ class Reducer(Field):
 
 
 class ColumnsOrFunction(Field):
-    schema = _TEXTS
+    schema: ClassVar[dict[str, Any]] = {"anyOf": [_COLUMN, {"type": "array", "items": _COLUMN}]}
 
     def __init__(self, value: Any) -> None:
         self.value: Callable[..., Any] | tuple[str, ...] = (
@@ -75,7 +81,7 @@ class ValueOrder(Field):
 
 
 class Paths(Field):
-    schema = _TEXTS
+    schema: ClassVar[dict[str, Any]] = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]}
 
     def __init__(self, value: Any) -> None:
         self.records = value if isinstance(value, Records) else None

@@ -26,6 +26,13 @@ def step_read_by(source: Source) -> str | None:
     return patterns[0].removeprefix(STEP_PREFIX) if patterns and patterns[0].startswith(STEP_PREFIX) else None
 
 
+def output_of(step: Step, document: Document, at: KeyPath = ()) -> Output | None:
+    output = Output(path=step.output) if isinstance(step.output, str) else step.output
+    if output and output.path.startswith((STEP_PREFIX, "store:")):
+        raise document.error((*at, "output"), "an output is a file or folder, not a step or stored file.")
+    return output
+
+
 def settings_of(document: Document, folder: str) -> dict[str, Any]:
     """Those settings that the document sets, checked, and with their paths made absolute."""
     given = {key: value for key, value in document.keys.items() if value is not None}
@@ -116,12 +123,7 @@ class Job:
         name = step.name or ("join" if step.join else "reduce" if step.reduce else "map")
         if step.name is None and any(name == earlier.name for earlier in self.steps):
             name = f"{name} {len(self.steps) + 1}"
-        output = Output(path=step.output) if isinstance(step.output, str) else step.output
-        if output and output.path.startswith((STEP_PREFIX, "store:")):
-            raise self.document.error(
-                (*path, "output"), "an output is a file or folder, not a step or store."
-            )
-        return replace(step, name=name, output=output)
+        return replace(step, name=name, output=output_of(step, self.document, path))
 
     def _problems(self, step: Step) -> list[tuple[str, str]]:
         earlier = [str(other.name) for other in self.steps]

@@ -12,6 +12,9 @@ class Records:
         # What an iterator gave, since it gives it only once and the job may run again.
         self.spool: Any = None
 
+    def __repr__(self) -> str:
+        return "minimr.records(...)"
+
 
 def records(iterable: Iterable[Any]) -> Records:
     """An `input`, or a join side's `path`, made of Python objects. They need not all fit in memory."""

@@ -10,7 +10,7 @@ from minimr.errors import InvalidJob
 from minimr.job.checking import checked
 from minimr.job.document import Document, read_document
 from minimr.job.fields import Partitioning
-from minimr.job.job import Job, absolute, path_of, settings_of
+from minimr.job.job import Job, absolute, output_of, path_of, settings_of
 from minimr.job.spec import Output, Settings, Step
 
 
@@ -56,8 +56,9 @@ def resolve(job: Job, overrides: Mapping[str, Any]) -> ResolvedJob:
 def _output(own: object, override: Any, folder: str) -> Output | None:
     if override is None:
         return replace(own, path=absolute(own.path, folder)) if isinstance(own, Output) else None
-    given = checked({"output": override}, Step, Document({})).output
-    output = given if isinstance(given, Output) else Output(path=str(given))
+    call = Document({"output": override})
+    output = output_of(checked(call.keys, Step, call), call)
+    assert output is not None
     if isinstance(own, Output) and output.format is None and not os.path.splitext(output.path)[1]:
         output = replace(output, format=own.format)
     return replace(output, path=absolute(output.path, os.getcwd()))
