@@ -140,11 +140,11 @@ def test_any_bytes_read_alike_at_any_split_size(tmp_path, header):
 
 @pytest.mark.parametrize("end", ["", "|"])
 def test_a_few_columns_are_those_of_the_whole_rows(tmp_path, end):
-    path, names, rng = tmp_path / "a.tbl", tuple("abcdefgh"), random.Random(2)
+    path, names, rng = tmp_path / "a.tbl", tuple("abcdefghijkl"), random.Random(2)
     for _ in range(150):
-        rows = ["|".join(rng.choices(["", " ", "x", "yz"], k=8)) + end for _ in range(4)]
-        rows[rng.randrange(4)] += rng.choice(["", "", "|", "w", "\n", "\n|||||||" + end, "\nshort"])
-        path.write_text("\n".join(["1|2|3|4|5|6|7|8" + end, *rows]))
+        rows = ["|".join(rng.choices(["", " ", "x", "yz"], k=12)) + end for _ in range(4)]
+        rows[rng.randrange(4)] += rng.choice(["", "", "|", "w", "\n", "\n" + "|" * 11 + end, "\nshort"])
+        path.write_text("\n".join(["|".join("123456789012") + end, *rows]))
         wanted = rng.sample(names, rng.randint(1, 3))
         (split,) = plan_splits(inspect_files([str(path)], ReadOptions(columns=names)), 1000, {})
         whole = [

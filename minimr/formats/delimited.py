@@ -68,7 +68,7 @@ class TableParser:
         # A typed column is checked even if nobody wants it, so that the same records are bad in every job.
         self._converters = {names.index(name): Converter(name, layout) for name, _ in layout.types}
         self._needed = sorted({0, *self._given, *self._converters})
-        few = 3 * len(self._needed) <= self._width and layout.spare <= 1 and self._needed[-1] < 200
+        few = 4 * len(self._needed) <= self._width and layout.spare <= 1 and self._needed[-1] < 200
         self._pick = _picker(layout, self._needed) if few else None
         self._missing = frozenset(layout.missing)
         self._mark = layout.delimiter.encode(layout.codec)
