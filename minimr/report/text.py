@@ -99,7 +99,8 @@ def _timeline(verdict: Verdict, seconds: float, width: int, most: int) -> Iterat
 
 def _bar(lane: Lane, seconds: float, cells: int) -> str:
     bar = ["·"] * cells
-    for task in lane.tasks:
+    # Unfinished attempts come last, so that their retries do not hide them.
+    for task in sorted(lane.tasks, key=lambda task: not task.succeeded):
         first = max(min(round(task.start / seconds * cells), cells - 1), 0)
         last = max(min(round(task.end / seconds * cells), cells), first + 1)
         bar[first:last] = ("×" if not task.succeeded else "█" if lane.reducer else "▒") * (last - first)
