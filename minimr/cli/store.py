@@ -59,7 +59,7 @@ def _configure_put(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("histograms").add_argument
     add("--key", metavar="COLUMN|module:function", help="what to count; with it, placement is histogram")
     add("--groups", metavar="N", type=int, help="key ranges of about equal weight (default: 16)")
-    add("--bins", metavar="1,2,3,4", help="edges, each of which starts a group")
+    add("--bins", metavar="1,2,3,4", help="edges, each of which starts a group; below zero: --bins=-1,0")
     add("--sample", metavar="FRACTION", type=float, help="share of the records to count (default: 0.15)")
     add("--workers", metavar="N", type=int, help="processes that sample (default: usable cores)")
     add = parser.add_argument_group("how to read the file, as for a job's source").add_argument

@@ -81,7 +81,8 @@ def key_of(value: Any, description: Mapping[str, Any]) -> KeyChoice:
         )
     for name in key:
         if columns and find_column(name, tuple(columns)) is None:
-            raise InvalidJob(f"The file has no column {name!r}.{suggestion(name, columns)}")
+            nor = ", nor is there such a module" if ":" in name else ""
+            raise InvalidJob(f"The file has no column {name!r}{nor}.{suggestion(name, columns)}")
     return key
 
 
