@@ -198,3 +198,22 @@ def test_a_map_after_a_join_runs_in_the_joins_tasks(engine):
             result = engine.run(job, **settings)
             assert list(result) == [(1, 2), (2, 2)]
             assert "map" not in {task["kind"] for task in result.record["steps"][1]["tasks"]}
+
+
+@pytest.mark.parametrize("extra", [{}, {"where": bool}])
+def test_a_file_that_lacks_a_selected_column_is_named(inline, tmp_path, extra):
+    (tmp_path / "a.csv").write_text("k,v\n1,x\n")
+    (tmp_path / "b.csv").write_text("k,w\n1,y\n")
+    left = {"path": tmp_path / "*.csv", "key": "k", **extra}
+    join = {"left": left, "right": {"path": tmp_path / "a.csv", "key": "k"}, "select": ["k", "v"]}
+    with pytest.raises(minimr.MinimrError, match=r"b\.csv has no column 'v'"):
+        inline.run(minimr.Job(join=join))
+
+
+def test_fields_of_any_type_and_text_come_through_a_join(engine):
+    values = ["plain", "", "unit\x1fseparator", "nul\0", None, 7, ["a"], ("b",)]
+    left = [{"k": n, "a": value, "b": "same"} for n, value in enumerate(values)]
+    right = [{"k": n, "c": value} for n, value in enumerate(values)]
+    for settings in ({"split_size": 1}, {"split_size": 1, "reducers": 2}, {"reducers": 2}):
+        found = sorted(engine.run(join_job(left, right), **settings), key=lambda row: row["k"])
+        assert found == [one | other for one, other in zip(left, right)]

@@ -45,11 +45,13 @@ def execute(arguments: argparse.Namespace) -> None:
         value = read_value(path[-1], text)
         if path in (["input"], ["input", "path"], ["output", "path"]) and isinstance(value, str):
             value = value if value.startswith(("step:", "store:")) else os.path.abspath(value)
+        (document.lines or {}).pop(tuple(path), None)  # A wrong value is then not the file's fault.
         _assign(
             settings if len(path) == 1 and path[0] in (*SETTINGS, "output") else document.keys, path, value
         )
     settings |= {flag: value for flag in _FLAGS if (value := getattr(arguments, flag)) is not None}
-    if arguments.quiet or "progress" not in settings.keys() | document.keys.keys():
+    configured = read_document(arguments.config).keys if arguments.config else {}
+    if arguments.quiet or "progress" not in {*settings, *document.keys, *configured}:
         settings["progress"] = not arguments.quiet
     # Standard output is for the records alone, whatever users' code prints.
     with redirect_stdout(sys.stderr), Engine() as engine:

@@ -6,7 +6,7 @@ from itertools import compress
 from operator import itemgetter
 from typing import Any
 
-from minimr.keys import Key, NanKeys
+from minimr.keys import Key, NanKeys, rank
 from minimr.shuffle.blobs import BlobWriter
 from minimr.shuffle.routing import Routing
 from minimr.shuffle.runs import Run, RunWriter
@@ -15,6 +15,7 @@ from minimr.tasks.context import TaskContext
 from minimr.tasks.values import column_memory
 
 _HEAVY_KEYS = 24
+_FENCE_POSTS = 32
 _SORT_SPACE = 70  # For each row of a `RowBuffer`.
 # Sorting more rows at once costs more in cache misses than it saves in runs to merge.
 _MOST_SORTED_ROWS = 100_000
@@ -61,8 +62,16 @@ class Buffer:
         self._context.enter("sort")
         self.flush()
         outcome = self._context.outcome
-        outcome.runs, outcome.fence = self.runs, self._fence
+        outcome.runs, outcome.fence = self.runs, _thinned(self._fence)
         outcome.heavy = nlargest(_HEAVY_KEYS, self._heavy.items(), key=itemgetter(1))
+
+
+def _thinned(fence: list[tuple[Key, float]]) -> list[tuple[Key, float]]:
+    """However many runs a task wrote, the master gets only a few of their keys."""
+    fence.sort(key=lambda post: rank(post[0]))
+    step = 1 + len(fence) // _FENCE_POSTS
+    groups = [fence[start : start + step] for start in range(0, len(fence), step)]
+    return [(group[-1][0], sum(rows for _, rows in group)) for group in groups]
 
 
 class RowBuffer(Buffer):

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-from minimr.columns import columns_of
+from minimr.columns import Row, columns_of
 from minimr.formats.batch import Batch, Split
+from minimr.formats.parsed import positions_of
 from minimr.keys import KINDS, PLAIN_TYPES, Key, NanKeys, rank
 from minimr.shuffle.routing import Routing
 from minimr.shuffle.table import Column
@@ -42,6 +43,8 @@ class Side(NamedTuple):
                 began = time.monotonic()
                 if by_record:
                     records, keys = self._records(batch, ours, context)
+                    if batch.path and type(batch.data[0]) is Row:  # A table's rows all have the same columns.
+                        positions_of(needed, tuple(batch.data[0]), batch.path)
                     data = columns_of(records, needed)
                 else:
                     whole = len(ours) == batch.size
