@@ -120,7 +120,8 @@ def main() -> int:
         clean = {}
         for kind, partitioner in islice(cycle(product(jobs, PARTITIONERS)), arguments.jobs):
             job, ordered = minimr.Job(**jobs[kind], partitioner=partitioner), "order" in kind
-            settings = {"output": output, "overwrite": True, "scratch": scratch}
+            # JSON lines have no header, so the number of parts does not show in the lines.
+            settings = {"output": {"path": output, "format": "jsonl"}, "overwrite": True, "scratch": scratch}
             if (kind, partitioner) not in clean:
                 began = time.monotonic()
                 result = engine.run(job, **settings)

@@ -189,13 +189,13 @@ def look_for_leaks(tmp_path):
     gc.collect()
     outside = len(me.children()), me.num_fds()
     with minimr.Engine(workers=1) as engine:
-        run_jobs(engine, 5)
+        run_jobs(engine, 21)  # Some modules are imported only when a path is first taken.
+        counts, _, _ = holdings(engine)
+        engine.run(each(lambda _: at_call(tmp_path / "calls", 1, die)))
+        run_jobs(engine, 1)
         tracemalloc.start()
         try:
-            counts, _, held = holdings(engine)
-            engine.run(each(lambda _: at_call(tmp_path / "calls", 1, die)))
-            run_jobs(engine, 5)
-            _, objects, _ = holdings(engine)
+            _, objects, held = holdings(engine)
             run_jobs(engine, 200)
             later_counts, later_objects, later_held = holdings(engine)
         finally:

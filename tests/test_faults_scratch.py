@@ -172,6 +172,11 @@ def test_a_file_that_is_spoilt_every_time_fails_the_job(inline, scratch):
         inline.run(job)
 
 
+def test_a_missing_scratch_folder_is_made_before_given_records_go_there(inline, scratch):
+    job = minimr.Job(input=minimr.records(["x" * 5_000_000]), map=lambda text: [len(text)], scratch=scratch)
+    assert list(inline.run(job)) == [5_000_000]
+
+
 def test_the_scratch_folder_is_private(engine, scratch):
     def modes(_):
         return [stat.S_IMODE(folder.stat().st_mode) for folder in scratch.iterdir()]

@@ -150,6 +150,15 @@ def test_a_closed_standard_error_does_not_cost_the_output(start, tmp_path):
     assert lines_of(tmp_path / "out") == ["a", "b"]
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_standard_output_is_a_failure(tmp_path):
+    (tmp_path / "job.yaml").write_text("input: job.yaml\nworkers: 0")
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "minimr", "run", "job.yaml", "--quiet"]
+        done = subprocess.run(command, cwd=tmp_path, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1 and "No space left" in done.stderr and "Traceback" not in done.stderr
+
+
 def test_a_held_signal_is_delivered_afterwards():
     heard = []
     before = signal.signal(signal.SIGTERM, lambda *_: heard.append("signal"))

@@ -103,6 +103,20 @@ def test_folders_that_the_job_itself_needs(inline, tmp_path, refused, monkeypatc
     refused("empty", "folder")
 
 
+def test_an_output_in_a_store_that_the_job_reads(inline, tmp_path):
+    (tmp_path / "in.txt").write_text("a\n")
+    minimr.Store(tmp_path / "store").put(tmp_path / "in.txt", "letters")
+    job = minimr.Job(input="store:letters", store=tmp_path / "store", output=tmp_path / "store/out")
+    with pytest.raises(minimr.InvalidJob, match="lies in the input"):
+        inline.run(job)
+
+
+def test_a_mount_point(tmp_path, refused, monkeypatch):
+    (tmp_path / "volume").mkdir()
+    monkeypatch.setattr(os.path, "ismount", lambda path: path == str(tmp_path / "volume"))
+    refused("volume", "Name a folder inside it")
+
+
 @pytest.mark.parametrize("second", ["out", "out/inner", "alias"])
 def test_two_steps_cannot_share_an_output(inline, tmp_path, second):
     (tmp_path / "alias").symlink_to("out")
@@ -159,6 +173,14 @@ def test_a_rerun_leaves_no_stale_part_and_a_failed_one_changes_nothing(engine, t
     engine.run(numbers(out, 4, reducers=2, overwrite=True), takeover=False)
     assert names_in(out) == ["_SUCCESS", "_report.html", "_run.json", "part-00000.tsv", "part-00001.tsv"]
     assert len(lines_of(out)) == 4 and names_in(tmp_path) == ["out"]
+
+
+@pytest.mark.parametrize("name", ["out", "out.tsv"])
+def test_tasks_with_different_columns_publish_one_table(engine, tmp_path, name):
+    job = minimr.Job(input=minimr.records([{"a": "1"}, {"b": "2"}]), output=tmp_path / name, split_size=1)
+    result = engine.run(job)
+    assert result.record["output"]["columns"] == ["a", "b"]
+    assert list(result) == [{"a": "1", "b": ""}, {"a": "", "b": "2"}]
 
 
 def test_published_files_follow_the_umask_of_the_moment(engine, tmp_path):

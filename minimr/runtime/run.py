@@ -19,6 +19,7 @@ from minimr.runtime.observer import Observer
 from minimr.runtime.output.publisher import Publisher
 from minimr.runtime.output.target import Target, holds
 from minimr.runtime.recorder import Recorder
+from minimr.runtime.scratch import scratch_parent
 from minimr.runtime.signals import uninterrupted
 from minimr.shuffle.budget import Budget
 from minimr.tasks.objects import blobs_of
@@ -53,6 +54,9 @@ class Run:
     def execute(self) -> Completed:
         memory = self._settings.memory.bytes if self._settings.memory else self._backend.default_memory()
         budget = Budget.of(memory)
+        self._aim_outputs()
+        if self._settings.scratch:
+            scratch_parent(self._settings.scratch)  # Given records go there as soon as the input is opened.
         flow = JobFlow(self._resolved, budget)
         self.recorder.watch(flow.notes, self._backend.name, memory)
         cleanup = ExitStack()
@@ -90,20 +94,24 @@ class Run:
             del self._master
         return finished
 
-    def _stage_outputs(self, flow: JobFlow, inputs: list[str], cleanup: ExitStack) -> None:
+    def _aim_outputs(self) -> None:
         protected = {self._resolved.job.folder: "the job's own folder", os.getcwd(): "the working folder"}
         if self._settings.scratch:
             protected[self._settings.scratch] = "the `scratch` folder"
         for number, step in enumerate(self._resolved.steps):
             if isinstance(step.output, Output):
-                target = Target(step.output.path, self._settings.overwrite, inputs, protected)
+                target = Target(step.output.path, self._settings.overwrite, protected)
                 self._publishers[number] = Publisher(target, step.output.format)
-                self._publishers[number].check()
         for outer, inner in permutations((publisher.target for publisher in self._publishers.values()), 2):
             if holds(outer.path, inner.path):
                 raise InvalidJob(
                     f"Two steps write to {outer.shown}. Give each an output apart from the other's."
                 )
+
+    def _stage_outputs(self, flow: JobFlow, inputs: list[str], cleanup: ExitStack) -> None:
+        for publisher in self._publishers.values():
+            publisher.target.inputs = inputs
+            publisher.check()
         for number, publisher in self._publishers.items():
             cleanup.callback(publisher.close)
             with uninterrupted():

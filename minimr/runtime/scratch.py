@@ -24,11 +24,20 @@ def lock_folder(path: str) -> int | None:
     return None
 
 
+def scratch_parent(setting: str | None) -> str:
+    """The folder that the `scratch` setting means, made if it is missing."""
+    try:
+        parent = setting or tempfile.gettempdir()
+        os.makedirs(parent, exist_ok=True)
+    except OSError as error:
+        raise scratch_failure(setting or "of this system", error) from None
+    return parent
+
+
 class Scratch:
     def __init__(self, parent: str | None) -> None:
-        parent = parent or tempfile.gettempdir()
+        parent = scratch_parent(parent)
         try:
-            os.makedirs(parent, exist_ok=True)
             _clear_dead_runs(parent)
             lock = None
             while lock is None:  # Another run may clear the folder in the moment before it is locked.

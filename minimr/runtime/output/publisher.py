@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from minimr.errors import InvalidJob, JobFailed, MinimrError
-from minimr.formats.writers import Part, extension_of, format_of_file, join_parts
+from minimr.formats.writers import Part, align_parts, extension_of, format_of_file, join_parts
 from minimr.record import BAD_RECORDS_NAME, SUCCESS_NAME, OutputRecord
 from minimr.runtime.output.disk import sync
 from minimr.runtime.output.staging import Staging
@@ -53,10 +53,11 @@ class Publisher:
                 join_parts(parts, self.format, whole)
                 _move(whole, new, mode)
             else:
+                parts = align_parts(parts, self.format)
                 os.mkdir(new)
                 for number, part in enumerate(parts):
                     _move(part.path, os.path.join(new, f"part-{number:05}.{extension_of(self.format)}"), mode)
-        columns = next((list(part.columns) for part in parts if part.columns), None)
+        columns = list(dict.fromkeys(name for part in parts for name in part.columns or ())) or None
         return OutputRecord(
             path=self.target.shown,
             format=self.format,

@@ -22,9 +22,7 @@ def holds(folder: str, path: str) -> bool:
 class Target:
     """`protected` describes, by path, the folders that no output may be or hold."""
 
-    def __init__(
-        self, path: str, overwrite: bool, inputs: Sequence[str], protected: Mapping[str, str]
-    ) -> None:
+    def __init__(self, path: str, overwrite: bool, protected: Mapping[str, str]) -> None:
         self.shown = path
         self.one_file = format_of_file(path) is not None
         # A link to a folder stays a link, and what it points to is replaced.
@@ -32,16 +30,16 @@ class Target:
         self.path = os.path.join(os.path.realpath(parent), name) if self.one_file else os.path.realpath(path)
         self.companions = {name: beside(self.path, name) for name in COMPANIONS} if self.one_file else {}
         self._overwrite = overwrite
-        self._inputs = inputs
+        self.inputs: Sequence[str] = ()  # The files and folders that the job reads, once they are found.
         for folder, description in protected.items():
             if holds(self.path, os.path.realpath(folder)):
                 raise self._refusal(f"is or holds {description}")
-        for folder in filter(os.path.isdir, inputs):
-            if holds(os.path.realpath(folder), self.path):
-                raise self._refusal(f"lies in the input {folder}")
 
     def check(self) -> None:
         """Refuses unless all that publishing would replace may go."""
+        for folder in filter(os.path.isdir, self.inputs):
+            if holds(os.path.realpath(folder), self.path):
+                raise self._refusal(f"lies in the input {folder}")
         try:
             status = os.lstat(self.path)
         except FileNotFoundError:
@@ -85,7 +83,7 @@ class Target:
     def _spare_inputs(self, replaced: Sequence[str]) -> None:
         """Files are compared, not names, which sees through links of both kinds."""
         identities = set(filter(None, map(_identity, replaced)))
-        for path in self._inputs if identities else ():
+        for path in self.inputs if identities else ():
             if _identity(path) in identities:
                 raise self._refusal(f"is, holds or links to the input {path}")
 
