@@ -67,7 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain(f"{error.traceback}minimr: {error}")
         return 2 if isinstance(error, InvalidJob) else 1
     except KeyboardInterrupt:
-        handlers = dict.fromkeys(handlers, signal.SIG_IGN)  # All that is left to do is exit.
+        while handlers:  # All that is left to do is exit.
+            signal.signal(handlers.popitem()[0], signal.SIG_IGN)
         _complain("minimr: interrupted")
         return 130
     except BrokenPipeError:
