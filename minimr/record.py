@@ -7,6 +7,7 @@ RECORD_NAME = "_run.json"
 REPORT_NAME = "_report.html"
 BAD_RECORDS_NAME = "_bad_records.jsonl"
 SUCCESS_NAME = "_SUCCESS"
+BAD_REPLICAS = "bad replicas passed over"  # A counter that the store keeps.
 
 
 def beside(output_file: str, name: str) -> str:
@@ -114,4 +115,5 @@ class RunRecord(_Run, total=False):
     bad_records: int
     bad_record_samples: list[BadRecordNote]
     output: OutputRecord  # The output that this copy of the record was stored with.
+    siblings: list[OutputRecord]  # Other files that share this record's name, as top.tsv does with top.csv.
     error: str

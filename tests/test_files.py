@@ -356,3 +356,15 @@ def test_takeovers_read_each_record_once(monkeypatch):
     assert list(result) == [number for number in range(1, 1500) if number % 97]
     assert result.record["bad_records"] == 15
     assert len(tasks_of(result, "map")) > 3
+
+
+def test_outputs_that_share_a_records_name_each_read_back(inline, tmp_path):
+    pairs, rows = [("a", "1"), ("b", "2")], [{"x": "1"}, {"x": "2"}]
+    steps = [
+        {"input": minimr.records(pairs), "output": tmp_path / "top.csv"},
+        {"input": minimr.records(rows), "output": tmp_path / "top.csv.gz"},
+    ]
+    inline.run(minimr.Job(steps=steps))
+    inline.run(minimr.Job(input=minimr.records(pairs), output=tmp_path / "top.tsv"))
+    for name, expected in (("top.csv", pairs), ("top.csv.gz", rows), ("top.tsv", pairs)):
+        assert list(inline.run(minimr.Job(input=tmp_path / name))) == expected

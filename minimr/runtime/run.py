@@ -153,7 +153,10 @@ class Run:
         bad_records = [result.skipped.path for result in results if result.skipped.path]
         for number, publisher in self._publishers.items():
             record["output"] = outputs[number]
-            publisher.seal(self._documents(record), bad_records)
+            stored = record.copy()
+            if siblings := publisher.siblings(outputs.values()):
+                stored["siblings"] = siblings
+            publisher.seal(self._documents(stored), bad_records)
         if max(finished) not in outputs:
             record.pop("output", None)
         for publisher in self._publishers.values():

@@ -3,12 +3,13 @@
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from minimr.errors import InvalidJob, JobFailed, MinimrError
+from minimr.formats.run_records import outputs_in
 from minimr.formats.writers import Part, align_parts, extension_of, format_of_file, join_parts
-from minimr.record import BAD_RECORDS_NAME, SUCCESS_NAME, OutputRecord
+from minimr.record import BAD_RECORDS_NAME, RECORD_NAME, SUCCESS_NAME, OutputRecord, beside
 from minimr.runtime.output.disk import sync
 from minimr.runtime.output.staging import Staging
 from minimr.runtime.output.target import Target
@@ -65,6 +66,22 @@ class Publisher:
             header=any(part.header for part in parts),
             records=sum(part.records for part in parts),
         )
+
+    def siblings(self, same_run: Iterable[OutputRecord]) -> list[OutputRecord]:
+        """The files that would lose their description when this output's record replaces theirs."""
+        if not self.target.one_file:
+            return []
+        record = beside(self.target.path, RECORD_NAME)
+        folder, own_name = os.path.split(self.target.path)
+        earlier = {os.path.basename(output["path"]): output for output in outputs_in(record)}
+        found = {name: old for name, old in earlier.items() if os.path.exists(os.path.join(folder, name))}
+        for output in same_run:
+            if (
+                format_of_file(output["path"])
+                and beside(os.path.realpath(output["path"]), RECORD_NAME) == record
+            ):
+                found[os.path.basename(output["path"])] = output
+        return [output for name, output in found.items() if name != own_name]
 
     def seal(self, documents: Mapping[str, str], bad_records: Sequence[str]) -> None:
         """Adds texts by their names in a folder, and the joined files of bad records, and syncs it all."""
