@@ -11,7 +11,7 @@ from test_store import block_files, homes, ratings_file
 import minimr
 from minimr.flow.stored import StoredInput
 from minimr.formats.options import ReadOptions
-from minimr.store.split import BAD_REPLICAS
+from minimr.record import BAD_REPLICAS
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def _beside_output(resolved: ResolvedJob) -> str | None:
     for step in reversed(resolved.steps):
         if isinstance(step.output, Output):
             parent, name = os.path.split(step.output.path)
-            return os.path.join(parent, f"_{name}.failed")
+            return os.path.join(parent, f"_{name}.failed") if os.path.isdir(parent) else None
     return None
 
 

@@ -1,8 +1,7 @@
 """Running assignments, the same way under every back end."""
 
-from typing import Any, cast
+from typing import Any
 
-from minimr.runtime.bad_records import BadRecordLog
 from minimr.runtime.messages import Assign, Failed, Succeeded
 from minimr.shuffle.blobs import Location
 from minimr.shuffle.shipping import unship
@@ -23,17 +22,20 @@ class Executor:
         self._locations.update(assign.locations)
         lease = Lease(assign.start, assign.stop)
         site = self._site._replace(nodes=assign.nodes)
-        return TaskContext(site, assign.work, assign.attempt, lease, self._locations, self._cache[1])
+        return TaskContext(
+            site,
+            assign.work,
+            assign.attempt,
+            lease,
+            self._locations,
+            self._cache[1],
+            assign.bad_records_folder,
+        )
 
     def execute(self, assign: Assign, context: TaskContext) -> Succeeded | Failed:
-        skipped = BadRecordLog(assign.bad_records_folder, assign.attempt)
-        context.outcome.bad_records = cast(Any, skipped)
-        context.closers.append(skipped.close)
         try:
             task = unship(assign.task) if isinstance(assign.task, bytes) else assign.task
-            outcome = run_attempt(task, context)
-            outcome.bad_records = []
-            return Succeeded(assign.attempt, outcome, skipped.summary())
+            return Succeeded(assign.attempt, run_attempt(task, context), context.bad_records.skipped)
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:

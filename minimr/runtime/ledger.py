@@ -7,8 +7,8 @@ from minimr.flow.stages import Done
 from minimr.runtime.messages import Succeeded
 from minimr.runtime.scheduler import Scheduler
 from minimr.shuffle.blobs import Location
+from minimr.tasks.bad_records import too_many_bad_records
 from minimr.tasks.context import Outcome
-from minimr.tasks.map import too_many_bad_records
 
 
 class Ledger:

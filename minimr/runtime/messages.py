@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from minimr.runtime.bad_records import Skipped
 from minimr.shuffle.blobs import Location
 from minimr.tasks.attempt import Failure
+from minimr.tasks.bad_records import Skipped
 from minimr.tasks.context import Outcome, Site, Task
 from minimr.tasks.lease import Position
 

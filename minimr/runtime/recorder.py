@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from itertools import islice, pairwise
 
 from minimr.flow.stages import Assignment, Stage
-from minimr.record import FORMAT, Phase, RunRecord, StepRecord, TaskRecord, WorkerRecord
-from minimr.runtime.bad_records import MOST_SAMPLES
+from minimr.record import BAD_REPLICAS, FORMAT, Phase, RunRecord, StepRecord, TaskRecord, WorkerRecord
 from minimr.runtime.messages import Succeeded
 from minimr.runtime.work import Work
+from minimr.tasks.bad_records import MOST_SAMPLES
 from minimr.tasks.context import Outcome
 from minimr.version import VERSION
 
@@ -110,6 +110,8 @@ class Recorder:
             }
         )
         task["phases"] = _phases(outcome.phases, start, task["end"])
+        if task.get("local") and BAD_REPLICAS in outcome.counters:
+            task["local"] = False
         if outcome.spills:
             every = 1 + len(outcome.spills) // _MOST_SPILLS
             task["spills"] = [round(start + moment, 4) for moment in outcome.spills[::every]]

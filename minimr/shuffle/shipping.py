@@ -19,14 +19,18 @@ def ship(value: Any, sent: Mapping[int, int] | None = None) -> bytes:
     import cloudpickle
 
     script_classes: list[type] = []
-    script = vars(sys.modules["__main__"])
+    named = {
+        id(found)
+        for name, found in list(vars(sys.modules["__main__"]).items())
+        if issubclass(type(found), type) and (found.__module__, found.__qualname__) == ("__main__", name)
+    }
     numbers = sent or {}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
             if id(obj) in numbers:
                 return _function, (numbers[id(obj)],)
-            if isinstance(obj, type) and obj.__module__ == "__main__" and script.get(obj.__qualname__) is obj:
+            if id(obj) in named:
                 script_classes.append(obj)
             return super().reducer_override(obj)
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from minimr.formats.batch import BadRecord, Batch
 from minimr.formats.blocks import read_block
+from minimr.record import BAD_REPLICAS
 from minimr.store.replicas import Copies
-
-BAD_REPLICAS = "bad replicas passed over"  # A counter of the job.
 
 
 class StoredSplit(NamedTuple):

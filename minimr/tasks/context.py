@@ -2,16 +2,17 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from minimr.formats.writers import Part
 from minimr.keys import Key
-from minimr.record import BadRecordNote
 from minimr.shuffle.blobs import Blob, BlobReader, BlobWriter, Fetch, Location
 from minimr.shuffle.budget import Budget
 from minimr.shuffle.runs import Run
+from minimr.tasks.bad_records import BadRecordLog
 from minimr.tasks.helpers import Surroundings
 from minimr.tasks.lease import Lease
 
@@ -41,7 +42,6 @@ class Outcome:
         self.objects: Objects | None = None
         self.part: Part | None = None
         self.value: Any = None  # The answer of a task that plans or scans.
-        self.bad_records: list[BadRecordNote] = []
         self.counters: dict[str, float] = {}
         self.digest = 0  # Of its scratch file; 0 if it wrote none.
         self.location: Location | None = None
@@ -70,8 +70,9 @@ class TaskContext:
         work: int,
         attempt: int,
         lease: Lease,
-        locations: Mapping[int, Location],
+        locations: dict[int, Location],
         cache: dict[str, Any],
+        bad_records_folder: str | None,
     ) -> None:
         self.site = site
         self.budget = site.budget
@@ -83,14 +84,23 @@ class TaskContext:
         self.file = BlobWriter(os.path.join(site.scratch, f"{attempt}"), work)
         self.private_file = BlobWriter(f"{self.file.path}.private", _PRIVATE_SOURCE)
         private = {_PRIVATE_SOURCE: Location(site.host, self.private_file.path)}
-        self.reader = BlobReader({**locations, **private}, site.host, site.fetch)
+        self.reader = BlobReader(ChainMap(private, locations), site.host, site.fetch)
         # Says what was being processed, should it fail.
         self.subject: Callable[[], str] = str
-        self.closers: list[Callable[[], object]] = [self.file.close, self.private_file.close]
+        self.bad_records = BadRecordLog(bad_records_folder, attempt, site.max_bad_records)
+        self.closers: list[Callable[[], object]] = [
+            self.file.close,
+            self.private_file.close,
+            self.bad_records.close,
+        ]
         self._began = time.monotonic()
 
     def elapsed(self) -> float:
         return time.monotonic() - self._began
+
+    def records_read(self) -> int:
+        """Ends a map's lease."""
+        return self.lease.close() - self.bad_records.skipped.records
 
     def enter(self, phase: str) -> None:
         phases = self.outcome.phases

@@ -156,7 +156,7 @@ class BroadcastJoinTask(NamedTuple):
             for joined in matcher.rows(matcher.pairs(keys), columns, batch):
                 self._deliver(joined, sink, context)
             if sink.full:
-                context.outcome.records_in = context.lease.close()
+                context.outcome.records_in = context.records_read()
                 break
         sink.close()
 

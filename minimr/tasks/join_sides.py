@@ -57,7 +57,7 @@ class Side(NamedTuple):
                     yield self._checked(keys, [named[name] for name in self.columns], context, nans)
                 slow = time.monotonic() - began > _STRIDE_SECONDS
                 stride = max(len(ours) // 2, 1) if slow else min(4 * stride, 1 << 20)
-        context.outcome.records_in = context.lease.close() - len(context.outcome.bad_records)
+        context.outcome.records_in = context.records_read()
 
     def _records(self, batch: Batch, ours: range, context: TaskContext) -> tuple[list[Any], list[Key]]:
         where, key = self.where, self.key if callable(self.key) else None

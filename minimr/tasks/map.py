@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from minimr.errors import JobFailed, brief
+from minimr.errors import brief
 from minimr.formats.batch import BadRecord, Batch, Split
 from minimr.formats.files import InputFile, scan_boundaries
-from minimr.record import BadRecordNote
 from minimr.tasks.calls import Function, kept
 from minimr.tasks.context import TaskContext
 from minimr.tasks.helpers import increment
@@ -32,28 +31,13 @@ def leased_batches(split: Split, context: TaskContext, columns: Sequence[str] | 
             return
         if isinstance(item, BadRecord):
             if lease.claim(item.place, 1):
-                _skip(item, context)
+                context.bad_records.skip(item)
         else:
             context.surroundings.file = item.path
             yield item
             context.subject = str
             if not lease.covers(item.place.block, item.place.first + item.size):
                 return
-
-
-def _skip(bad: BadRecord, context: TaskContext) -> None:
-    notes = context.outcome.bad_records
-    notes.append(BadRecordNote(file=bad.path, line=bad.line_of(), cause=bad.cause, text=bad.text))
-    if len(notes) > context.site.max_bad_records:
-        raise JobFailed(too_many_bad_records(notes[-1], context.site.max_bad_records))
-
-
-def too_many_bad_records(note: BadRecordNote, allowed: int) -> str:
-    advice = f"That is more than `max_bad_records` allows ({allowed})."
-    if not allowed:
-        advice = "To skip such records, set `max_bad_records`."
-    line = f", line {note['line']}" if note["line"] else ""
-    return f"{note['file']}{line}: {note['cause']}\n  record: {brief(note['text'])}\n  {advice}"
 
 
 def describe_record(batch: Batch, position: int) -> str:
@@ -85,7 +69,7 @@ class MapTask(NamedTuple):
                 sink.feed(kept(self.where, records) if self.where else records)
             if sink.full:
                 break
-        context.outcome.records_in = context.lease.close() - len(context.outcome.bad_records)
+        context.outcome.records_in = context.records_read()
         sink.close()
 
 

@@ -4,7 +4,8 @@ import json
 import os
 from typing import NamedTuple, TextIO
 
-from minimr.errors import JobFailed
+from minimr.errors import JobFailed, brief
+from minimr.formats.batch import BadRecord
 from minimr.record import BadRecordNote
 
 MOST_SAMPLES = 20
@@ -19,26 +20,18 @@ class Skipped(NamedTuple):
 
 
 class BadRecordLog:
-    """Takes the place of a task's list of notes, of which the task needs only the length and the last."""
-
-    def __init__(self, folder: str | None, attempt: int) -> None:
+    def __init__(self, folder: str | None, attempt: int, allowed: int) -> None:
+        self.skipped = Skipped()
         self._path = folder and os.path.join(folder, f"skipped-{attempt}")
+        self._allowed = allowed
         self._file: TextIO | None = None
-        self._records = 0
-        self._samples: list[BadRecordNote] = []
-        self._last: list[BadRecordNote] = []
 
-    def __len__(self) -> int:
-        return self._records
-
-    def __getitem__(self, index: int) -> BadRecordNote:
-        return self._last[index]
-
-    def append(self, note: BadRecordNote) -> None:
-        self._records += 1
-        self._last = [note]
-        if len(self._samples) < MOST_SAMPLES:
-            self._samples.append(_shortened(note))
+    def skip(self, bad: BadRecord) -> None:
+        note = BadRecordNote(file=bad.path, line=bad.line_of(), cause=bad.cause, text=bad.text)
+        records, samples, short = self.skipped.records + 1, self.skipped.samples, _shortened(note)
+        if records > self._allowed:
+            raise JobFailed(too_many_bad_records(note, self._allowed))
+        self.skipped = Skipped(records, (*samples, short)[:MOST_SAMPLES], short, self._path)
         if self._path:
             try:
                 self._file = self._file or open(self._path, "w", 1, "ascii")  # noqa: SIM115
@@ -50,10 +43,13 @@ class BadRecordLog:
         if self._file:
             self._file.close()
 
-    def summary(self) -> Skipped:
-        if not self._last:
-            return Skipped()
-        return Skipped(self._records, tuple(self._samples), _shortened(self._last[0]), self._path)
+
+def too_many_bad_records(note: BadRecordNote, allowed: int) -> str:
+    advice = f"That is more than `max_bad_records` allows ({allowed})."
+    if not allowed:
+        advice = "To skip such records, set `max_bad_records`."
+    line = f", line {note['line']}" if note["line"] else ""
+    return f"{note['file']}{line}: {note['cause']}\n  record: {brief(note['text'])}\n  {advice}"
 
 
 def _shortened(note: BadRecordNote) -> BadRecordNote:
