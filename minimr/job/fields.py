@@ -49,7 +49,7 @@ class Reducer(Field):
         self.call: Callable[..., Any] | None = None
         self.built_in = value.lower() if isinstance(value, str) and value.isidentifier() else None
         if self.built_in is None:
-            if callable(value) and vars(builtins).get(getattr(value, "__name__", "")) is value:
+            if any(value is builtin for builtin in vars(builtins).values() if callable(builtin)):
                 raise ValueError(
                     f"`{value.__name__}` is not one of the built-in reducers. "
                     f"Write lambda key, values: [(key, {value.__name__}(values))]"
