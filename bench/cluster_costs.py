@@ -55,19 +55,21 @@ def _task_costs(engine: minimr.Engine, hosts: Hosts, tasks: int = 1500) -> tuple
     return wall * len(record["workers"]) / count, master / count, scheduler / count
 
 
-def _visit_cost(engine: minimr.Engine, rows: int, runs: int = 60, extra_reducers: int = 30) -> float:
-    """What one more reducer pays for one run of one chunk: a fetch of its index, and one of the chunk."""
+def _visit_cost(engine: minimr.Engine, rows: int, runs: int = 60, extra_reducers: int = 30) -> list[float]:
+    """The seconds and CPU that one more reducer pays for a run of one chunk: it fetches the index, then that."""
 
     def emit(run: int) -> Iterator[tuple[str, str]]:
         for row in range(rows):
             yield f"{row:07}", f"{run * rows + row:020}"
 
-    def reducing_seconds(reducers: int) -> float:
+    def reducing(reducers: int) -> tuple[float, float]:
         job = minimr.Job(input=minimr.records(range(runs)), map=emit, reduce=lambda key, values: None)
         record = engine.run(job, split_size=1, reducers=reducers, partitioner="skd", takeover=False).record
-        return sum(t["end"] - t["start"] for t in record["steps"][0]["tasks"] if t["kind"] == "reduce")
+        tasks = [task for task in record["steps"][0]["tasks"] if task["kind"] == "reduce"]
+        return sum(task["end"] - task["start"] for task in tasks), sum(task["cpu"] for task in tasks)
 
-    return (reducing_seconds(1 + extra_reducers) - reducing_seconds(1)) / (runs * extra_reducers)
+    pairs = zip(reducing(1 + extra_reducers), reducing(1))
+    return [(many - one) / (runs * extra_reducers) for many, one in pairs]
 
 
 def _each(work: Any, items: int) -> float:
@@ -75,13 +77,13 @@ def _each(work: Any, items: int) -> float:
 
 
 def measure_costs(engine: minimr.Engine, hosts: Hosts) -> Costs:
-    small, full = _visit_cost(engine, 62), _visit_cost(engine, CHUNK_ROWS)
+    (small_seconds, small_cpu), (_, full_cpu) = _visit_cost(engine, 62), _visit_cost(engine, CHUNK_ROWS)
     index = pickle.dumps([(0, str(n), str(n + 1), n, n, (n, n), (n, n)) for n in range(500)])
     runs = [Run(n, (n, n), n, n, 1.0, False) for n in range(5000)]
     return Costs(
         *_task_costs(engine, hosts),
-        fetch=small / 2,
-        chunk=max(full - small, 0),
+        fetch=small_seconds / 2,
+        chunk=full_cpu - small_cpu,
         index_entry=_each(lambda: pickle.loads(index), 500),
         listed_run=_each(lambda: ship(runs), len(runs)),
     )
@@ -93,7 +95,7 @@ def print_costs(costs: Costs, sample: Sample) -> None:
         ("Of that, the master's CPU", f"{costs.master * 1e3:.2f} ms"),
         ("Of that, the Dask scheduler's CPU", f"{costs.scheduler * 1e3:.2f} ms"),
         ("A small fetch (two in three are from another host)", f"{costs.fetch * 1e3:.2f} ms"),
-        (f"Carrying and decoding a chunk of {CHUNK_ROWS:,} rows", f"{costs.chunk * 1e3:.2f} ms"),
+        (f"A reducer's CPU to take in a chunk of {CHUNK_ROWS:,} rows", f"{costs.chunk * 1e3:.2f} ms"),
         ("Loading one chunk's entry in a run's index", f"{costs.index_entry * 1e6:.2f} µs"),
         ("Naming one run in a task, in the master", f"{costs.listed_run * 1e6:.2f} µs"),
         ("The join's tasks, CPU for 1 GB of input", f"{sample.cpu / sample.input_bytes * 1e9:.1f} s"),
@@ -118,6 +120,10 @@ def print_estimate(costs: Costs, sample: Sample) -> None:
         "The join's own work": (f"{growth:,.0f} × {sample.cpu:.1f} s", growth * sample.cpu),
         "Fetches": (f"2 × {visits:,} × {costs.fetch * 1e3:.2f} ms", 2 * visits * costs.fetch),
         "Chunks that two reducers share": (f"{visits:,} × {costs.chunk * 1e3:.2f} ms", visits * costs.chunk),
+        "Planning's visits": (
+            f"{WORKERS} × {maps:,} × {2e3 * costs.fetch:.2f} ms",
+            WORKERS * maps * 2 * costs.fetch,
+        ),
         "Indexes": (
             f"{reducers:,} × {chunks:,} × {costs.index_entry * 1e6:.2f} µs",
             reducers * chunks * costs.index_entry,

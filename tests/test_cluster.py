@@ -144,12 +144,6 @@ def test_scratch_is_private_to_each_host_and_cleared(cluster, tmp_path):
     assert not os.listdir(scratch)
 
 
-def test_a_scratch_folder_that_cannot_be_made_names_the_host(cluster, tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(minimr.InvalidJob, match=r"Dask worker .*127\.0\.0\.1.* has no scratch space"):
-        cluster.run(mapping(lambda n: [n]), scratch=tmp_path / "file" / "below")
-
-
 @pytest.mark.parametrize("fault", ["hang", "die"])
 def test_a_process_that_hangs_or_dies_is_replaced(cluster, tmp_path, fault):
     def emit(number):

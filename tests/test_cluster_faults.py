@@ -6,62 +6,16 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
-import psutil
 import pytest
+from dask_farm import LOOPBACK, Farm, Gate, is_dead, wait_for
 from support import tasks_of
 
 import minimr
 
 dask = pytest.importorskip("dask")
 pytest.importorskip("distributed")
-
-LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
-
-
-def is_dead(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
-
-
-class Farm:
-    """A scheduler whose workers are processes of their own, as `dask worker` starts them."""
-
-    def __init__(self, cluster, folder):
-        self.cluster = cluster
-        self.address = cluster.scheduler_address
-        self.workers = {}
-        self._folder = folder
-
-    def start(self, name, threads=1, before="", prefix=(), **environment):
-        """`before` is Python code that the worker runs first."""
-        options = [*LOOPBACK, "--no-nanny"]
-        options += ["--name", name, "--nthreads", str(threads), "--local-directory", str(self._folder / name)]
-        program = f"from distributed.cli.dask_worker import main\n{before}\nmain()"
-        command = [*prefix, sys.executable, "-c", program, self.address, *options]
-        self.workers[name] = subprocess.Popen(
-            command, env=os.environ | environment, stderr=subprocess.DEVNULL
-        )
-
-    def wait(self):
-        expected = sum(worker.poll() is None for worker in self.workers.values())
-        wait_for(lambda: len(self.cluster.scheduler.workers) == expected)
-
-    def run(self, job, **settings):
-        self.wait()
-        return minimr.run(job, cluster=self.address, **settings)
 
 
 @pytest.fixture
@@ -72,27 +26,6 @@ def farm(new_dask_cluster, tmp_path):
         for worker in farm.workers.values():
             worker.kill()
             worker.wait()
-
-
-class Gate:
-    """Holds the processes that pass through it until it is opened."""
-
-    def __init__(self, folder):
-        self._folder = folder
-        folder.mkdir()
-
-    def __call__(self):
-        (self._folder / f"{os.getpid()}-{os.getppid()}").touch()
-        while not (self._folder / "open").exists():
-            time.sleep(0.01)
-
-    def held(self, count):
-        """Each held process with its Dask worker's, once there are this many."""
-        wait_for(lambda: len(os.listdir(self._folder)) >= count)
-        return dict(map(int, name.split("-")) for name in os.listdir(self._folder))
-
-    def open(self):
-        (self._folder / "open").touch()
 
 
 @pytest.fixture
@@ -154,7 +87,8 @@ def test_workers_join_during_a_job_even_after_all_were_lost_and_misfits_are_left
     farm, gates, background, capsys
 ):
     farm.start("first")
-    running = background(farm.run, gated_job(*gates))
+    engine = minimr.Engine(cluster=farm.address)
+    running = background(engine.run, gated_job(*gates))
     gates[0].open()
     gates[1].held(1)
     farm.start("misfit", before="import minimr; minimr.__version__ = '0.0'")
@@ -168,11 +102,10 @@ def test_workers_join_during_a_job_even_after_all_were_lost_and_misfits_are_left
     gates[1].open()
     result = running.result(60)
     check_totals(result)
-    assert [worker["host"].rpartition(":")[2] for worker in result.record["workers"]] == [
-        "first",
-        "second",
-        "third",
-    ]
+    names = [worker["host"].rpartition(":")[2] for worker in result.record["workers"]]
+    assert names == ["first", "second", "third"]
+    with engine, pytest.raises(minimr.InvalidJob, match=r"has minimr 0\.0,"):
+        engine.run(gated_job(*gates))
 
 
 def test_no_workers_at_the_start_or_later_is_an_error(farm, gates, background):
@@ -190,7 +123,11 @@ def test_no_workers_at_the_start_or_later_is_an_error(farm, gates, background):
 
 def test_a_killed_scheduler_fails_the_job_and_ends_its_work(farm, gates, background, tmp_path):
     contact, scratch = tmp_path / "scheduler.json", tmp_path / "scratch"
-    command = [sys.executable, "-m", "distributed.cli.dask_scheduler", *LOOPBACK, "--port", "0"]
+    # It also shows that a scheduler needs no minimr.
+    program = (
+        "import sys; sys.modules['minimr'] = None; from distributed.cli.dask_scheduler import main; main()"
+    )
+    command = [sys.executable, "-c", program, *LOOPBACK, "--port", "0"]
     with subprocess.Popen([*command, "--scheduler-file", contact], stderr=subprocess.DEVNULL) as scheduler:
         try:
             wait_for(lambda: contact.exists() and contact.read_text().endswith("}"))
@@ -222,13 +159,39 @@ def test_a_stopped_master_leaves_no_work_scratch_or_output(dask_cluster, tmp_pat
     command = [sys.executable, "-m", "minimr", "run", "job.yaml", "--cluster", dask_cluster.scheduler_address]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as master:
         try:
-            (mark,) = wait_for(lambda: list(tmp_path.glob("*.pid")))
+            wait_for(lambda: master.poll() is not None or list(tmp_path.glob("*.pid")))
+            (mark,) = tmp_path.glob("*.pid")
             assert list(tmp_path.glob("s/*/*"))
         finally:
             master.send_signal(blow)
         assert master.wait(60) == (130 if blow == signal.SIGINT else -blow)
     wait_for(lambda: is_dead(int(mark.stem)) and not os.listdir(tmp_path / "s"))
     assert not (tmp_path / "out").exists()
+
+
+def test_a_fork_of_a_dead_master_keeps_no_process_alive(dask_cluster):
+    script = (
+        "import os, sys, minimr\n"
+        "engine = minimr.Engine(cluster=sys.argv[1])\n"
+        "print(*engine.run(minimr.Job(input=minimr.records([1]), map=lambda _: [os.getpid()])), flush=True)\n"
+        "os.fork() or sys.stdin.read()\n"
+        "os._exit(0)\n"
+    )
+    command = [sys.executable, "-c", script, dask_cluster.scheduler_address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as master:
+        process = int(master.stdout.readline())
+        wait_for(lambda: is_dead(process))
+
+
+def test_a_running_job_keeps_the_scheduler_from_looking_idle(farm, gates, background):
+    farm.start("only")
+    running = background(farm.run, gated_job(*gates))
+    gates[0].held(1)
+    farm.cluster.scheduler.idle_since = 1
+    wait_for(lambda: farm.cluster.scheduler.idle_since != 1)
+    for gate in gates:
+        gate.open()
+    check_totals(running.result(60))
 
 
 @pytest.mark.parametrize("listens", [False, True])
@@ -267,21 +230,18 @@ def test_a_host_that_cannot_see_the_files_is_named_before_work_starts(farm, tmp_
     hidden.mkdir()
     for file in (hidden / "absent.txt", hidden / "other.txt", tmp_path / "shared.txt"):
         file.write_text("a\n")
-    script = 'mount -t tmpfs none "$0" && echo different > "$0/other.txt" && exec "$@"'
+    script = 'mount -t tmpfs none "$0" && echo different > "$0/other.txt" && touch "$0/file" && exec "$@"'
     farm.start("blind", prefix=["unshare", "-rm", "sh", "-c", script, hidden])
-    cases = [
-        (hidden / "absent.txt", None, f"cannot read the input {hidden}/absent.txt"),
-        (hidden / "other.txt", None, f"has another file at {hidden}/other.txt"),
-        (
-            tmp_path / "shared.txt",
-            hidden / "out",
-            f"cannot see, or cannot write in, the output's folder {hidden}",
-        ),
-    ]
-    for source, output, why in cases:
-        job = minimr.Job(input=source, map=lambda line: (tmp_path / "began").touch(), output=output)
+    cases = {
+        f"cannot read the input {hidden}/absent.txt": {"input": hidden / "absent.txt"},
+        f"has another file at {hidden}/other.txt": {"input": hidden / "other.txt"},
+        f"cannot see, or cannot write in, the output's folder {hidden}": {"output": hidden / "out"},
+        f"has no scratch space. Cannot write to the scratch folder {hidden}": {"scratch": hidden / "file"},
+    }
+    usual = {"input": tmp_path / "shared.txt", "map": lambda line: (tmp_path / "began").touch()}
+    for why, keys in cases.items():
         with pytest.raises(minimr.InvalidJob, match=rf":blind \(tcp://127.0.0.1:\d+\) {why}"):
-            farm.run(job)
+            farm.run(minimr.Job(**usual | keys))
     assert not (tmp_path / "began").exists()
 
 

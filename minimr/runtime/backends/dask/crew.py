@@ -55,6 +55,7 @@ class Crew:
         self._workers: dict[int, int] = {}  # By process.
         self._invited: set[Host] = set()
         self._judged: set[Host] = set()
+        self._refused: set[str] = set()  # Misfits that the user has been told of.
         self._offers: dict[str, Offer] = {}  # Of the hosts at work.
         self._nodes: dict[str, frozenset[str]] = {}
         self._redealt: set[int] = set()  # Workers whose nodes have changed since they were ready.
@@ -101,10 +102,13 @@ class Crew:
             if self.seats[worker].ready and not self.seats[worker].busy:
                 return self._ready(worker)
         self._check_not_stuck()
-        mail, refusals = self._roster.mail, self._roster.refusals
-        self._roster.wait(lambda: mail or refusals, timeout)
+        mail = self._roster.mail
+        self._roster.wait(lambda: mail, timeout)
         self._roster.catch_up()
-        news = _left_out(refusals.popitem()[1]) if refusals else []
+        news: News = []
+        for refused in self._roster.refusals.keys() - self._refused:
+            self._refused.add(refused)
+            news += _left_out(self._roster.refusals[refused])
         # A death must come first, or what precedes it might earn a task for a process that is not ready.
         while mail and not (news and isinstance(mail[0][1], (p.Exited, p.Gone))):
             news += self._read(*mail.popleft())
