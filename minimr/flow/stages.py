@@ -57,15 +57,15 @@ class Sizing(NamedTuple):
     budget: Budget
     split_size: int | None
 
-    def split_for(self, size: int) -> int:
-        # Few large splits make few runs to merge. Takeovers even out their ends.
-        return self.split_size or max(ceil(size / self._shares(size, _LARGEST_SPLIT)), _SMALLEST_SPLIT)
+    def split_for(self, size: int, each: int = 2) -> int:
+        """At least `each` splits for a worker. Few make few runs to merge, and takeovers even out their ends."""
+        return self.split_size or max(ceil(size / self._shares(size, _LARGEST_SPLIT, each)), _SMALLEST_SPLIT)
 
     def reducers_for(self, size: int) -> int:
-        return self.workers if size < 1_000_000 else min(self._shares(size, _LARGEST_RANGE), 100_000)
+        return self.workers if size < 1_000_000 else min(self._shares(size, _LARGEST_RANGE, 2), 100_000)
 
-    def _shares(self, size: int, largest: int) -> int:
-        return self.workers * max(2, ceil(size / largest / self.workers))
+    def _shares(self, size: int, largest: int, each: int) -> int:
+        return self.workers * max(each, ceil(size / largest / self.workers))
 
 
 class StepScope(NamedTuple):

@@ -31,17 +31,19 @@ def _quoted_rows(text: str, layout: Layout) -> list[list[str]] | None:
         return None
 
 
-def _picker(layout: Layout, positions: list[int]) -> Callable[[str], list[Any]]:
+def _picker(layout: Layout, positions: list[int]) -> Callable[[str], list[str]]:
     """Takes a few fields from each line, which is faster than making a string of every field.
 
-    The lines must have the right number of delimiters. One that lacks its closing delimiter is the last taken.
+    The lines must have the right number of delimiters. Before each line's fields comes the text that did not
+    match since the line before, so that is empty unless a line lacks its closing delimiter.
     """
     mark, last = re.escape(layout.delimiter), positions[-1]
     fields = [f"([^{mark}]*)" if position in positions else f"[^{mark}]*" for position in range(last + 1)]
-    if last + 1 == len(layout.columns or ()) + layout.spare:
-        return re.compile(mark.join([*fields[:last], r"(.*)\n"])).findall
-    end = rf".*(?:(?<={mark})\n|(?s:.*))" if layout.spare else r".*\n"
-    return re.compile(mark.join(fields) + mark + end).findall
+    more = len(layout.columns or ()) - 1 - last
+    if not more and not layout.spare:
+        fields[last] = "(.*)"
+    rest = f"{mark}.*" * bool(more) + mark * layout.spare
+    return re.compile(f"^{mark.join(fields)}{rest}\n", re.MULTILINE).split
 
 
 def _filled_records(data: bytes, layout: Layout) -> list[bytes]:
@@ -68,7 +70,7 @@ class TableParser:
         # A typed column is checked even if nobody wants it, so that the same records are bad in every job.
         self._converters = {names.index(name): Converter(name, layout) for name, _ in layout.types}
         self._needed = sorted({0, *self._given, *self._converters})
-        few = 4 * len(self._needed) <= self._width and layout.spare <= 1 and self._needed[-1] < 200
+        few = 3 * len(self._needed) <= self._width and layout.spare <= 1 and self._needed[-1] < 200
         self._pick = _picker(layout, self._needed) if few else None
         self._missing = frozenset(layout.missing)
         self._mark = layout.delimiter.encode(layout.codec)
@@ -105,10 +107,10 @@ class TableParser:
         text = data.decode(layout.codec)
         columns: Columns
         if self._pick:
-            rows = self._pick(text)
-            if len(rows) != size or not text.endswith(delimiter * layout.spare + "\n"):
+            fields, step = self._pick(text), len(self._needed) + 1
+            if len(fields) != size * step + 1 or any(fields[::step]):
                 return None
-            columns = dict(zip(self._needed, zip(*rows))) if len(self._needed) > 1 else {0: rows}
+            columns = {position: fields[number::step] for number, position in enumerate(self._needed, 1)}
         else:
             fields = text.replace("\n", delimiter).split(delimiter)
             fields.pop()
