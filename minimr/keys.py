@@ -4,7 +4,6 @@
 different kinds sort as `KINDS` lists them, and equal keys have equal ranks.
 """
 
-import dataclasses
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime, time, timedelta
@@ -99,6 +98,8 @@ def _rank_of_object(key: Any) -> Rank:
         return (_UUID, key.int)
     params = getattr(kind, "__dataclass_params__", None)
     if params and params.frozen and params.eq:
+        import dataclasses
+
         fields = (getattr(key, field.name) for field in dataclasses.fields(key) if field.compare)
         return (_DATACLASS, kind.__module__, kind.__qualname__, *map(rank, fields))
     advice = {"list": "a tuple", "set": "a frozenset", "bytearray": "bytes"}.get(

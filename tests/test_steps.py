@@ -171,3 +171,11 @@ def test_no_records_give_an_empty_result(inline, tmp_path, keys):
             assert list(inline.run(job, partitioner=partitioner, reducers=3)) == []
     assert list(inline.run(job, output=tmp_path / "out")) == []
     assert (tmp_path / "out/_SUCCESS").exists()
+
+
+def test_lists_are_ordered_like_tuples(inline):
+    values = [[2, [1]], [1, [9]], [1, [3]]]
+    by_value = minimr.Job(input=minimr.records([("k", v) for v in values]), reduce=list, sort_values=True)
+    assert list(inline.run(by_value)) == [("k", sorted(values))]
+    by_column = minimr.Job(input=minimr.records([{"v": v} for v in values]), order_by="v desc")
+    assert [row["v"] for row in inline.run(by_column)] == sorted(values, reverse=True)

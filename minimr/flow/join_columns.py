@@ -7,7 +7,8 @@ from minimr.errors import InvalidJob, suggestion
 from minimr.job.spec import Join, JoinSide
 from minimr.tasks.calls import Function
 from minimr.tasks.join_sides import Side
-from minimr.tasks.matching import FILTERS, KEEPS_UNMATCHED, LEFT, RIGHT, Joining
+from minimr.tasks.joined import LEFT, RIGHT, Joining
+from minimr.tasks.matching import FILTERS, KEEPS_UNMATCHED
 
 SIDE_NAMES = ("left", "right")
 

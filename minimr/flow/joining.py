@@ -10,11 +10,12 @@ from minimr.flow.partitioning import Shuffling
 from minimr.flow.stages import Assignment, Done, Flow, Stage
 from minimr.formats.batch import Split
 from minimr.job.spec import Step
-from minimr.tasks.context import Outcome
-from minimr.tasks.join import BroadcastJoinTask, JoinTask
+from minimr.tasks.broadcast import BroadcastJoinTask, Copy, CopyTask, SortCopyTask
+from minimr.tasks.join import JoinTask
 from minimr.tasks.join_sides import NULL_KEYS, Side, SideMapTask
+from minimr.tasks.joined import LEFT, RIGHT, Joining
 from minimr.tasks.map import ColumnScan
-from minimr.tasks.matching import FILTERS, KEEPS_UNMATCHED, LEFT, RIGHT, Joining
+from minimr.tasks.matching import FILTERS, KEEPS_UNMATCHED
 from minimr.tasks.sinks import Destination
 
 _ALWAYS_SMALL = 1_000_000
@@ -40,15 +41,21 @@ class JoinFlow:
         """`destination` is given the join's columns."""
         yield from self._prepare()
         target = destination(self.joining.names)
-        mapped: dict[int, Done] = {}
         small = self._side_to_copy()
-        if small is not None:
-            # Its runs tell its true size, after `where`. If it is too large, the shuffle uses them.
-            mapped = yield from self._map([small])
-            if self._worth_copying(small, mapped[small]):
-                return (yield from self._broadcast(small, mapped[small], target))
-        mapped |= yield from self._map([side for side in (LEFT, RIGHT) if side not in mapped])
-        return (yield from self._repartition([mapped[LEFT], mapped[RIGHT]], target))
+        if small is None:
+            maps = yield from self._map([LEFT, RIGHT])
+            self._check_comparable(maps)
+            return (yield from self._repartition(maps, target))
+        # Only reading it tells its true size, after `where`.
+        tasks = [reading(split, CopyTask(split, self.sides[small])) for split in self._splits[small]]
+        copied = yield self._map_stage(tasks, self._inputs[small].needs)
+        if self._worth_copying(small, copied):
+            return (yield from self._broadcast(small, copied, target))
+        maps = yield from self._map([1 - small])
+        self._check_comparable(maps | {small: copied})
+        tasks = [Assignment(SortCopyTask(outcome.value)) for outcome in copied.outcomes]
+        maps[small] = yield Stage(self._scope.number, "route", tasks, (copied.stage,))
+        return (yield from self._repartition(maps, target))
 
     def _prepare(self) -> Flow[None]:
         found = []
@@ -77,11 +84,12 @@ class JoinFlow:
         side = min(legal, key=sizes.__getitem__)
         return side if sizes[side] <= max(sizes[1 - side] / 2, _ALWAYS_SMALL) else None
 
-    def _worth_copying(self, small: int, mapped: Done) -> bool:
-        sizing, rows = self._scope.sizing, sum(run.rows for run in mapped.runs)
-        if sum(run.memory for run in mapped.runs) + rows * _INDEX_ENTRY > sizing.budget.copied_side:
+    def _worth_copying(self, small: int, copied: Done) -> bool:
+        copies: list[Copy] = [outcome.value for outcome in copied.outcomes]
+        sizing, rows = self._scope.sizing, sum(copy.rows for copy in copies)
+        if sum(copy.memory for copy in copies) + rows * _INDEX_ENTRY > sizing.budget.copied_side:
             return False
-        kept = self._inputs[small].size * rows / max(sum(o.records_in for o in mapped.outcomes), 1)
+        kept = self._inputs[small].size * rows / max(sum(o.records_in for o in copied.outcomes), 1)
         # Every worker indexes the whole copy, which must cost less than shuffling the other side.
         return kept <= _ALWAYS_SMALL or kept * sizing.workers <= self._inputs[1 - small].size
 
@@ -99,22 +107,19 @@ class JoinFlow:
         )
         return {side: Done(done.stage, [r for r in done.results if work[r[0]][0] == side]) for side in sides}
 
-    def _broadcast(self, small: int, mapped: Done, destination: Destination) -> Flow[Done]:
-        large = 1 - small
+    def _broadcast(self, small: int, copied: Done, destination: Destination) -> Flow[Done]:
+        large, copies = 1 - small, [outcome.value for outcome in copied.outcomes]
         self._scope.notes.update({"strategy": "broadcast", "copied": SIDE_NAMES[small]})
         tasks = [
-            reading(
-                split, BroadcastJoinTask(split, self.sides[large], mapped.runs, destination, self.joining)
-            )
+            reading(split, BroadcastJoinTask(split, self.sides[large], copies, destination, self.joining))
             for split in self._splits[large]
         ]
-        done = yield self._map_stage(tasks, (mapped.stage, *self._inputs[large].needs))
-        outcomes = {small: mapped.outcomes, large: done.outcomes}
-        self._check_comparable(outcomes[LEFT], outcomes[RIGHT])
+        done = yield self._map_stage(tasks, (copied.stage, *self._inputs[large].needs))
+        self._check_comparable({small: copied, large: done})
         return done
 
-    def _repartition(self, maps: list[Done], destination: Destination) -> Flow[Done]:
-        self._check_comparable(maps[LEFT].outcomes, maps[RIGHT].outcomes)
+    def _repartition(self, by_side: dict[int, Done], destination: Destination) -> Flow[Done]:
+        maps = [by_side[LEFT], by_side[RIGHT]]
         notes = self._scope.notes
         notes["strategy"] = "repartition"
         shares = yield from self._shuffling.share(maps, self._in_order, self._join.how, cuttable=True)
@@ -130,8 +135,9 @@ class JoinFlow:
         notes["hot_keys"] = hot.describe(done, null=NULL_KEYS)
         return done
 
-    def _check_comparable(self, *sides: list[Outcome]) -> None:
+    def _check_comparable(self, maps: dict[int, Done]) -> None:
         """Keys of different kinds never match, which would pass for an empty result."""
+        sides = [maps[LEFT].outcomes, maps[RIGHT].outcomes]
         for part in sorted({part for outcome in sides[LEFT] for part in outcome.key_kinds}):
             left, right = ({kind for o in side for kind in o.key_kinds.get(part, ())} for side in sides)
             if left and right and not left & right:

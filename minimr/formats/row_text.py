@@ -1,12 +1,13 @@
 """Rows as the lines of csv, tsv, tbl or text."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
 from minimr.formats.layout import DELIMITERS
 from minimr.formats.values import cannot_hold, texts_of
+
+FIELD_SEPARATOR = "\x1f"
 
 
 def _quoted(text: str) -> str:
@@ -37,17 +38,29 @@ class RowText:
     def columns(self, columns: Sequence[Sequence[Any]], whole_lines: bool = False) -> bytes:
         """With `whole_lines`, a row of one field is a line of text, in which a tab is data."""
         texts = [column if type(column[0]) is str else texts_of(column, self._format) for column in columns]
-        with suppress(TypeError, UnicodeError):
-            data = self._joined(texts).encode()
-            marks = len(texts[0]) * (len(texts) - 1 + len(self._end))
-            if len(data.translate(None, self._ordinary)) == marks and not self._may_look_blank(texts[0]):
-                return data
+        if data := self.plain(texts, len(texts)):
+            return data
         whole_lines = whole_lines and len(texts) == 1
         texts = [self._guarded(texts_of(column, self._format), whole_lines) for column in texts]
         if self._may_look_blank(texts[0]):
             # Other readers pass over a blank row, unless it has a quoted field.
             texts[0] = [row[0] if "".join(row).strip(" \t") else _quoted(row[0]) for row in zip(*texts)]
         return self._encoded(self._joined(texts))
+
+    def plain(self, pieces: Sequence[Sequence[Any]], width: int) -> bytes | None:
+        """The rows, or None unless all fields are text that needs no quotes.
+
+        If there are fewer pieces than `width`, some hold several fields, joined by `FIELD_SEPARATOR`.
+        """
+        try:
+            data = self._joined(pieces).encode()
+        except (TypeError, UnicodeError):
+            return None
+        if len(pieces) < width:
+            data = data.replace(FIELD_SEPARATOR.encode(), self.delimiter.encode())
+        marks = len(pieces[0]) * (width - 1 + len(self._end))
+        clean = len(data.translate(None, self._ordinary)) == marks and not self._may_look_blank(pieces[0])
+        return data if clean else None
 
     def _joined(self, texts: Sequence[Sequence[str]]) -> str:
         lines = texts[0] if len(texts) == 1 else map(self.delimiter.join, zip(*texts))

@@ -63,6 +63,15 @@ class Writer:
             self._write_named(columns)
             self._records += len(columns[0])
 
+    def write_plain(self, names: Sequence[str], pieces: Sequence[Sequence[Any]]) -> bool:
+        """A shortcut for more rows like the last; see `RowText.plain`. If it gives False, nothing was written."""
+        if not self._records or self._format in ("jsonl", "parquet") or tuple(names) != self._keys:
+            return False
+        if data := self._text.plain(pieces, len(names)):
+            self._file.write(data)
+            self._records += len(pieces[0])
+        return bool(data)
+
     def _write_json(self, records: Sequence[Any], are_dicts: bool) -> None:
         self._file.write(json_lines(records))
         known = are_dicts and (self._keys is not None or not self._records)

@@ -1,5 +1,6 @@
 """Running one attempt at a task, and wording its failure."""
 
+import collections
 import os
 import sys
 import time
@@ -14,6 +15,7 @@ from minimr.shuffle.blobs import DataLost, Location
 from minimr.tasks.context import Outcome, Task, TaskContext
 
 _ENGINE = os.path.dirname(minimr.__file__) + os.sep
+_COLLECTIONS = os.path.dirname(collections.__file__) + os.sep
 
 
 class Failure(NamedTuple):
@@ -79,14 +81,24 @@ def failure_of(error: BaseException, subject: str = "") -> Failure:
     else:
         message = "".join(summary.format_exception_only()).strip()
     # A fault in the engine itself has no other frames, and keeps its own.
-    if any(not frame.filename.startswith(_ENGINE) for frame in summary.stack):
+    if _foreign_frames(summary.stack):
         _drop_engine_frames(summary)
         return Failure(message + place, "".join(summary.format()))
     return Failure(message + place, "" if subject else "".join(summary.format()))
 
 
+def _foreign_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    """Leaves out the engine's, and those of `collections` that only call back into it."""
+    callees = [*(frame.filename for frame in stack[1:]), ""]
+    return [
+        frame
+        for frame, callee in zip(stack, callees)
+        if not (callee if frame.filename.startswith(_COLLECTIONS) else frame.filename).startswith(_ENGINE)
+    ]
+
+
 def _drop_engine_frames(summary: traceback.TracebackException) -> None:
-    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_ENGINE)]
+    summary.stack[:] = _foreign_frames(summary.stack)
     for earlier in (summary.__cause__, summary.__context__):
         if earlier is not None:
             _drop_engine_frames(earlier)

@@ -5,18 +5,20 @@ from one would pass for the end of the input.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from inspect import isgeneratorfunction
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
 from minimr.errors import JobFailed, brief
 
 Function = Callable[..., Any]
 
+_GENERATOR_FLAG = 0x20  # inspect.CO_GENERATOR, whose module takes a worker 5 ms to import.
+
 
 def flat_map(function: Function, role: str, *arguments: Iterable[Any]) -> Iterator[Any]:
     """All that `function` yields or returns for each set of arguments."""
-    if isgeneratorfunction(function):
+    if type(function) is FunctionType and function.__code__.co_flags & _GENERATOR_FLAG:
         # Safe under `map`: the call runs none of its body, and Python guards the body itself.
         return chain.from_iterable(map(function, *arguments))
     return chain.from_iterable(_results(function, role, zip(*arguments)))

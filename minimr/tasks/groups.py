@@ -56,10 +56,6 @@ class DiskValues(Sequence[Any]):
         return tuple, (list(self),)
 
 
-def itself(value: Any) -> Any:
-    return value
-
-
 def in_memory(values: Sequence[Any], order: Function | None) -> tuple[Any, ...]:
     if order is None or len(values) < 2:
         return tuple(values)

@@ -1,31 +1,27 @@
-"""Tasks that join: a key range of both shuffled sides, or a split of one side with a copy of the other."""
+"""Joining a key range of both shuffled sides."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from operator import length_hint
 from typing import NamedTuple
 
-from minimr.columns import rows_of
 from minimr.errors import brief
-from minimr.formats.batch import Split
-from minimr.keys import Key, NanKeys
-from minimr.shuffle.cursor import HIGHEST, LOWEST, RunCursor, Segment
-from minimr.shuffle.runs import Run
+from minimr.keys import Key
+from minimr.shuffle.cursor import Segment
 from minimr.shuffle.slices import LoneKey, Slice, Stretch
-from minimr.shuffle.table import Column, Table, concatenate
+from minimr.shuffle.table import Table, concatenate
 from minimr.tasks.context import TaskContext
-from minimr.tasks.join_sides import Side
-from minimr.tasks.matching import FILTERS, KEEPS_UNMATCHED, LEFT, RIGHT, Joining, Matcher
-from minimr.tasks.packing import unpack_rows
+from minimr.tasks.joined import LEFT, RIGHT, Joined, Joining
+from minimr.tasks.matching import FILTERS, KEEPS_UNMATCHED, Matcher
+from minimr.tasks.packing import Fields
 from minimr.tasks.sinks import Destination, Sink
 from minimr.tasks.walk import Step, rows_in, walk
 
 _MOST_ROWS = 4096
 
-Batches = Iterator[list[Column]]
+Batches = Iterator[Joined]
 
 
-def _batch_rows(row_memory: float, context: TaskContext) -> int:
+def batch_rows(row_memory: float, context: TaskContext) -> int:
     return max(1, min(_MOST_ROWS, int(context.budget.batch / max(row_memory, 1))))
 
 
@@ -64,9 +60,9 @@ class JoinTask(NamedTuple):
         build = RIGHT if self.joining.how in FILTERS or right < left else LEFT
         matcher = Matcher(self.joining, build, data.sides[build])
         keys, rows = concatenate(data.sides[1 - build])
-        columns = unpack_rows(rows, self.joining.widths[1 - build])
+        probe = Fields.of_packed(rows, self.joining.widths[1 - build])
         pairs = matcher.pairs(keys, self.in_order)
-        return pairs.size, matcher.rows(pairs, columns, _batch_rows(data.row_memory, context))
+        return pairs.size, matcher.rows(pairs, probe, batch_rows(data.row_memory, context))
 
     def _join_lone_key(self, data: LoneKey, context: TaskContext) -> tuple[int, Batches]:
         how = self.joining.how
@@ -86,41 +82,41 @@ class JoinTask(NamedTuple):
 
     def _alone(self, side: int, segments: Sequence[Segment]) -> Batches:
         for segment in segments:
-            present = unpack_rows(segment.load().values, self.joining.widths[side])
-            absent = [[None] * segment.rows] * self.joining.widths[1 - side]
-            yield self.joining.output(*((present, absent) if side == LEFT else (absent, present)))
+            widths = self.joining.widths
+            present = Fields.of_packed(segment.load().values, widths[side])
+            absent = Fields([[None] * segment.rows] * widths[1 - side], widths[1 - side])
+            yield Joined(self.joining, segment.rows, (present, absent) if side == LEFT else (absent, present))
 
     def _product(self, sides: Sequence[Sequence[Segment]], rows: list[int], context: TaskContext) -> Batches:
         """Holds a slice's worth of the smaller side at a time, and streams the larger past it."""
         build = LEFT if rows[LEFT] <= rows[RIGHT] else RIGHT
-        batch = _batch_rows(max(segment.row_memory for side in sides for segment in side), context)
+        batch = batch_rows(max(segment.row_memory for side in sides for segment in side), context)
         for block in _blocks(sides[build], context.budget.slice):
             held = [row for segment in block for row in segment.load().values]
-            matcher = Matcher(self.joining._replace(how="inner"), build, [Table([0], [len(held)], held)])
+            matcher = Matcher(self.joining, build, [Table([0], [len(held)], held)])
             for segment in sides[1 - build]:
-                columns = unpack_rows(segment.load().values, self.joining.widths[1 - build])
-                yield from matcher.rows(matcher.pairs([0] * segment.rows), columns, batch)
+                probe = Fields.of_packed(segment.load().values, self.joining.widths[1 - build])
+                yield from matcher.rows(matcher.pairs([0] * segment.rows), probe, batch)
 
     def _deliver(self, step: Step, size: int, batches: Batches, sink: Sink, context: TaskContext) -> None:
-        lease, names = context.lease, self.joining.names
-        first = 0
-        for columns in batches:
-            place, count = step.place(size, first), len(columns[0])
+        lease, first = context.lease, 0
+        for joined in batches:
+            place = step.place(size, first)
             if sink.full or not lease.covers(step.block, first):
                 break
             if not sink.calls_user_code:
-                if ours := lease.claim(place, count):
-                    sink.write_columns(names, [column[ours.start : ours.stop] for column in columns])
-            elif (step.block, first + count) > lease.start:
-                rows = list(rows_of(names, zip(*columns)))
-                context.subject = lambda: _describe_row(rows[lease.next_ordinal() - 1 - first])  # noqa: B023
+                if ours := lease.claim(place, joined.size):
+                    sink.write_joined(joined.between(ours.start, ours.stop))
+            elif (step.block, first + joined.size) > lease.start:
+                rows = joined.rows()
+                context.subject = lambda: describe_row(rows[lease.next_ordinal() - 1 - first])  # noqa: B023
                 for leased in lease.iterate(place, rows):
                     sink.feed(leased)
                 context.subject = str
-            first += count
+            first += joined.size
 
 
-def _describe_row(row: object) -> str:
+def describe_row(row: object) -> str:
     return f"on the joined row {brief(row, 400)}"
 
 
@@ -135,45 +131,3 @@ def _blocks(segments: Sequence[Segment], memory: float) -> Iterator[list[Segment
             block, filled = [], 0
     if block:
         yield block
-
-
-class BroadcastJoinTask(NamedTuple):
-    split: Split
-    side: Side
-    copied: Sequence[Run]
-    destination: Destination
-    joining: Joining
-
-    def run(self, context: TaskContext) -> None:
-        if "matcher" not in context.cache:
-            context.enter("shuffle")
-            context.cache["matcher"] = self._index_copy(context)
-        matcher, nans, row_memory = context.cache["matcher"]
-        context.enter("join")
-        sink = self.destination.open(context)
-        batch = _batch_rows(row_memory, context)
-        for keys, columns in self.side.read(self.split, context, nans):
-            for joined in matcher.rows(matcher.pairs(keys), columns, batch):
-                self._deliver(joined, sink, context)
-            if sink.full:
-                context.outcome.records_in = context.records_read()
-                break
-        sink.close()
-
-    def _index_copy(self, context: TaskContext) -> tuple[Matcher, NanKeys, float]:
-        nans, side = NanKeys(), 1 - self.side.number
-        cursors = [RunCursor(context.reader, run, 0, LOWEST, HIGHEST, nans) for run in self.copied]
-        tables = [table for cursor in cursors for _, table in cursor.take(LOWEST, HIGHEST)]
-        matcher = Matcher(self.joining, side, tables)
-        widest = max((c.memory(chunk) / chunk.rows for c in cursors for chunk in c.chunks), default=1)
-        return matcher, nans, widest
-
-    def _deliver(self, columns: list[Column], sink: Sink, context: TaskContext) -> None:
-        if not sink.calls_user_code:
-            sink.write_columns(self.joining.names, columns)
-            return
-        rows = list(rows_of(self.joining.names, zip(*columns)))
-        remaining = iter(rows)
-        context.subject = lambda: _describe_row(rows[-1 - length_hint(remaining)])
-        sink.feed(remaining)
-        context.subject = str

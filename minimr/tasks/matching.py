@@ -6,10 +6,10 @@ from operator import is_not, mul, not_
 from typing import NamedTuple
 
 from minimr.keys import Key, sort_order
-from minimr.shuffle.table import Column, Table, gather, values_by_key
-from minimr.tasks.packing import PackedRow, unpack_rows
+from minimr.shuffle.table import Table, gather, values_by_key
+from minimr.tasks.joined import LEFT, Joined, Joining
+from minimr.tasks.packing import Fields, PackedRow
 
-LEFT, RIGHT = 0, 1
 _NO_ROW = -1
 _UNMATCHED: PackedRow = ()  # No packed row is an empty tuple.
 # By kind of join: whether the left side's, and the right side's, unmatched rows are in the output.
@@ -34,24 +34,6 @@ def rows_out(how: str, lefts: Sequence[int], rights: Sequence[int]) -> Iterable[
         map(max, lefts, repeat(1)) if keeps_right else lefts,
         map(max, rights, repeat(1)) if keeps_left else rights,
     )
-
-
-class Joining(NamedTuple):
-    how: str
-    names: tuple[str, ...]
-    # For each output column, its position among the left and the right side's columns. A key that both
-    # sides of a full join share has both.
-    origins: tuple[tuple[int | None, int | None], ...]
-    widths: tuple[int, int]
-
-    def output(self, left: Sequence[Column], right: Sequence[Column]) -> list[Column]:
-        columns: list[Column] = []
-        for on_left, on_right in self.origins:
-            if on_left is not None and on_right is not None:
-                columns.append([b if a is None else a for a, b in zip(left[on_left], right[on_right])])
-            else:
-                columns.append(left[on_left] if on_left is not None else right[on_right or 0])
-        return columns
 
 
 class Pairs(NamedTuple):
@@ -103,16 +85,14 @@ class Matcher:
             probes, builds = list(compress(probes, matched)), list(compress(builds, matched))
         return Pairs(len(builds), probes, builds)
 
-    def rows(self, pairs: Pairs, columns: Sequence[Column], batch: int) -> Iterator[list[Column]]:
-        """The output columns, `batch` rows at a time. `columns` are the probe side's."""
+    def rows(self, pairs: Pairs, probe: Fields, batch: int) -> Iterator[Joined]:
+        """The output, `batch` rows at a time."""
         if self._keeps_build:
-            columns = [[*column, None] for column in columns]  # What `_NO_ROW` finds.
+            probe = probe.with_empty_row()  # What `_NO_ROW` finds.
         probes, builds = iter(pairs.probes), iter(pairs.builds)
         for start in range(0, pairs.size, batch):
             size = min(batch, pairs.size - start)
-            if isinstance(pairs.probes, range):
-                probed: Sequence[Column] = [column[start : start + size] for column in columns]
-            else:
-                probed = gather(columns, list(islice(probes, size)))
-            built = unpack_rows(list(islice(builds, size)), self._joining.widths[self._side])
-            yield self._joining.output(*((built, probed) if self._side == LEFT else (probed, built)))
+            in_turn = isinstance(pairs.probes, range)
+            probed = probe.between(start, start + size) if in_turn else probe.at(list(islice(probes, size)))
+            built = Fields.of_packed(list(islice(builds, size)), self._joining.widths[self._side])
+            yield Joined(self._joining, size, (built, probed) if self._side == LEFT else (probed, built))

@@ -1,4 +1,4 @@
-"""`order_by` as a key under which a record is shuffled."""
+"""`order_by` and `sort_values` as keys to sort by."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,9 +17,13 @@ class OrderKey:
             self._terms.append((name.strip(), direction.lower() == "desc") if directed else (term, False))
 
     def __call__(self, record: Any) -> Key:
-        return tuple(
-            [descending(_field(record, n)) if down else _field(record, n) for n, down in self._terms]
-        )
+        fields = [(as_key(_field(record, name)), down) for name, down in self._terms]
+        return tuple([descending(field) if down else field for field, down in fields])
+
+
+def as_key(value: Any) -> Key:
+    """A list, such as a JSON array, cannot be a key but can be ordered like a tuple."""
+    return tuple(map(as_key, value)) if isinstance(value, (list, tuple)) else value
 
 
 def _field(record: Any, name: str) -> Any:

@@ -1,16 +1,15 @@
 """A join's rows as one object each: a string if all fields are text, else a tuple.
 
 Sorting, shuffling and looking up rows cost about one cache miss for each object touched, so one string is
-much cheaper than a string for each field.
+much cheaper than a string for each field. A delimited output can even take it as it is.
 """
 
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from minimr.shuffle.table import Column
-
-_SEPARATOR = "\x1f"
+from minimr.formats.row_text import FIELD_SEPARATOR
+from minimr.shuffle.table import Column, gather
 
 PackedRow = str | tuple[Any, ...]
 
@@ -18,17 +17,39 @@ PackedRow = str | tuple[Any, ...]
 def pack_rows(columns: Sequence[Column], rows: int) -> Sequence[PackedRow]:
     if not columns:
         return [""] * rows
-    if all(set(map(type, column)) == {str} and _SEPARATOR not in "".join(column) for column in columns):
-        return list(map(_SEPARATOR.join, zip(*columns)))
+    if all(set(map(type, column)) == {str} and FIELD_SEPARATOR not in "".join(column) for column in columns):
+        return list(map(FIELD_SEPARATOR.join, zip(*columns)))
     return list(zip(*columns))
 
 
-def unpack_rows(rows: Sequence[Any], width: int) -> list[Column]:
-    if not rows or not width:
-        return [[] for _ in range(width)]
-    try:
-        fields = _SEPARATOR.join(rows).split(_SEPARATOR)
-    except TypeError:
-        rows = [row.split(_SEPARATOR) if type(row) is str else row for row in rows]
-        return [list(map(itemgetter(position), rows)) for position in range(width)]
-    return [fields[position::width] for position in range(width)]
+class Fields(NamedTuple):
+    """Some rows of one side: a list for each column, or else one list of packed rows."""
+
+    lists: Sequence[Column]
+    width: int
+    packed: bool = False
+
+    @classmethod
+    def of_packed(cls, rows: Column, width: int) -> "Fields":
+        return cls([rows] if width else [], width, bool(width))
+
+    def columns(self) -> Sequence[Column]:
+        if not self.packed:
+            return self.lists
+        rows = self.lists[0]
+        try:
+            fields = FIELD_SEPARATOR.join(rows).split(FIELD_SEPARATOR) if rows else []
+        except TypeError:
+            rows = [row.split(FIELD_SEPARATOR) if type(row) is str else row for row in rows]
+            return [list(map(itemgetter(position), rows)) for position in range(self.width)]
+        return [fields[position :: self.width] for position in range(self.width)]
+
+    def between(self, start: int, stop: int) -> "Fields":
+        return Fields([items[start:stop] for items in self.lists], self.width, self.packed)
+
+    def at(self, positions: Sequence[int]) -> "Fields":
+        return Fields(gather(self.lists, positions), self.width, self.packed)
+
+    def with_empty_row(self) -> "Fields":
+        empty = (None,) * self.width if self.packed else None
+        return Fields([[*items, empty] for items in self.lists], self.width, self.packed)

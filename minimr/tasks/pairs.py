@@ -1,6 +1,7 @@
 """Grouping a mapper's `(key, value)` pairs."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
 from itertools import accumulate, chain, compress, islice, repeat, takewhile
 from operator import length_hint
 from typing import Any
@@ -16,6 +17,7 @@ from minimr.tasks.values import FIXED_SIZE, FIXED_SIZE_TYPES, column_memory, det
 
 _NEW_KEY = 190  # A dict slot and a list, beside the key itself.
 _FIRST_SHRINK = 64_000_000
+_NO_PAIR: Any = object()
 
 
 class PairBuffer(Buffer):
@@ -30,7 +32,8 @@ class PairBuffer(Buffer):
         self._top = top
         self._groups: dict[Key, list[Any]] = {}
         # Where a sum is a count, a key needs no list. That saves two cache misses on every pair.
-        self._tally: dict[Key, int] = {}
+        self._tally: Counter[Key] = Counter()
+        self._tally_stride = 1
         self._tallying = aggregate is not None and aggregate.name in ("sum", "count")
         self._folded = 0  # The first value of this many groups is a state.
         self._stride = max(1, min(8192, context.budget.buffer // (8 * FIXED_SIZE)))
@@ -59,40 +62,32 @@ class PairBuffer(Buffer):
 
     def _take_ones(self, pairs: Iterator[Any]) -> Iterator[Any]:
         """Counts pairs for as long as each adds one, and returns the rest."""
-        tally, one = self._tally, 1
-        find = tally.get
         any_value = self._aggregate is not None and self._aggregate.name == "count"
-        for pair in pairs:
-            if type(pair) is not tuple:
-                break
+        others: list[Any] = []
+        tally, budget = self._tally, self._context.budget
+        while not others:
+            known = len(tally)
+            keys = _keys_of_ones(islice(pairs, self._tally_stride), any_value, others)
             try:
-                key, value = pair
-                count = find(key)
-            except (TypeError, ValueError):
-                break
-            if value is not one and not any_value:
-                break
-            if count:
-                tally[key] = count + 1
-                continue
-            if type(key) is str:
-                tally[key] = 1
-                self._memory += _NEW_KEY + key.__sizeof__()
-            else:
-                key = self._checked(key)
-                tally[key] = find(key, 0) + 1
-                self._memory += _NEW_KEY + detach(key)[1]
-            if self._memory > self._context.budget.buffer:
+                tally.update(keys)
+            except TypeError as error:
+                keys.throw(error)
+            fresh = list(islice(reversed(tally), len(tally) - known))
+            if self._tally_stride == 1:  # An error can then name the key's record.
+                self.nans.unify_all(fresh)
+            memory = column_memory(fresh) + _NEW_KEY * len(fresh)
+            # Keys are measured only between strides, so large ones need short strides.
+            longer = min(4 * self._tally_stride, self._stride)
+            self._tally_stride = max(1, min(longer, self._tally_stride * budget.batch // max(memory, 1)))
+            self._memory += memory
+            if self._memory > budget.buffer:
                 self._spill()
-        else:
+        if others[0] is _NO_PAIR:
             return pairs
         self._tallying = False
-        self._write_tally()
-        return chain([pair], pairs)
-
-    def _checked(self, key: Key) -> Key:
-        plain = type(key) in PLAIN_TYPES or (type(key) is tuple and PLAIN_TYPES.issuperset(map(type, key)))
-        return key if plain else self.nans.unify(key)
+        with self._context.interlude("sort"):
+            self._write_tally()
+        return chain(others, pairs)
 
     def _take(self, pairs: Iterable[Any]) -> None:
         """The engine's hottest loop. Only a value or new key of varying size leaves its shortest path."""
@@ -131,7 +126,8 @@ class PairBuffer(Buffer):
                 groups[key] = [value]
                 room -= _NEW_KEY + key.__sizeof__()
             else:
-                key = self._checked(key)
+                if type(key) is not tuple or not PLAIN_TYPES.issuperset(map(type, key)):
+                    key = self.nans.unify(key)
                 groups.setdefault(key, []).append(value)
                 room -= _NEW_KEY + detach(key)[1]
         self._memory = self._limit - room
@@ -187,6 +183,11 @@ class PairBuffer(Buffer):
     def _write_tally(self) -> None:
         if self._tally:
             keys, counts = list(self._tally), list(self._tally.values())
+            if (unified := self.nans.unify_all(keys)) is not keys:
+                self._tally.clear()
+                for key, count in zip(unified, counts):
+                    self._tally[key] += count
+                keys, counts = list(self._tally), list(self._tally.values())
             self.pairs += sum(counts)
             self._note_heavy(keys, counts)
             ordered, totals = gather([keys, counts], sort_order(keys))
@@ -208,6 +209,27 @@ class PairBuffer(Buffer):
                 self._note_heavy(keys, table.counts)
             self._write(table, self._memory)
         self._folded = self._memory = 0
+
+
+def _keys_of_ones(pairs: Iterable[Any], any_value: bool, others: list[Any]) -> Generator[Key, None, None]:
+    """Ends at the first item that is anything else, and puts that in `others`; `_NO_PAIR` if there are none."""
+    one, kind_of, pair_type, pair = 1, type, tuple, _NO_PAIR
+    for pair in pairs:
+        try:
+            if kind_of(pair) is pair_type:
+                key, value = pair
+                if value is one or any_value:
+                    yield key
+                    continue
+        except ValueError:
+            pass
+        except TypeError:  # Thrown in by the caller, which could not hash the key.
+            rank(key)
+            raise
+        others.append(pair)
+        return
+    if pair is _NO_PAIR:
+        others.append(pair)
 
 
 def _not_a_pair(value: Any) -> JobFailed:

@@ -16,7 +16,8 @@ from minimr.shuffle.routing import Routing
 from minimr.shuffle.runs import Run, RunWriter
 from minimr.shuffle.slices import Stretch, StretchReader
 from minimr.tasks.context import TaskContext
-from minimr.tasks.matching import FILTERS, LEFT, RIGHT, rows_out
+from minimr.tasks.joined import LEFT, RIGHT
+from minimr.tasks.matching import FILTERS, rows_out
 from minimr.tasks.values import column_memory
 from minimr.units import format_size
 

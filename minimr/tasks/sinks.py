@@ -5,16 +5,15 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from minimr.columns import rows_of
 from minimr.errors import JobFailed
 from minimr.formats.writers import Writer
 from minimr.shuffle.blobs import Blob
 from minimr.shuffle.codec import dumps
 from minimr.shuffle.routing import Routing
-from minimr.shuffle.table import Column
 from minimr.tasks.aggregates import Aggregate
 from minimr.tasks.calls import Function, flat_map
 from minimr.tasks.context import Objects, TaskContext
+from minimr.tasks.joined import Joined
 from minimr.tasks.pairs import PairBuffer
 from minimr.tasks.values import detach
 
@@ -60,8 +59,8 @@ class Sink:
     def write(self, records: Sequence[Any]) -> None:
         self.feed(iter(records))
 
-    def write_columns(self, names: Sequence[str], columns: Sequence[Column]) -> None:
-        self.write(list(rows_of(names, zip(*columns))))
+    def write_joined(self, joined: Joined) -> None:
+        self.write(joined.rows())
 
     def close(self) -> None:
         raise NotImplementedError
@@ -122,13 +121,12 @@ class RecordSink(Sink):
             self._pending += records[start : start + _MOST_RECORDS]
             self._flush()
 
-    def write_columns(self, names: Sequence[str], columns: Sequence[Column]) -> None:
+    def write_joined(self, joined: Joined) -> None:
         if self._mapper or self._limit is not None or self._objects or not self._part:
-            super().write_columns(names, columns)
+            super().write_joined(joined)
         else:
-            self._flush()
-            self._part.write_columns(names, columns)
-            self._taken += len(columns[0])
+            self._part.write_joined(joined)
+            self._taken += joined.size
 
     def _flush(self) -> None:
         if self._pending:
@@ -196,8 +194,10 @@ class PartWriter:
     def write(self, records: list[Any]) -> None:
         self._guarded(self._writer.write, records)
 
-    def write_columns(self, names: Sequence[str], columns: Sequence[Column]) -> None:
-        self._guarded(self._writer.write_columns, names, columns)
+    def write_joined(self, joined: Joined) -> None:
+        names, pieces = joined.joining.names, joined.pieces()
+        if not (pieces and self._guarded(self._writer.write_plain, names, pieces)):
+            self._guarded(self._writer.write_columns, names, joined.columns())
 
     def close(self) -> None:
         self._context.outcome.part = self._guarded(self._writer.finish, self._path)
