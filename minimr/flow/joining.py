@@ -98,9 +98,12 @@ class JoinFlow:
         return Stage(self._scope.number, "map", tasks, needs, True, self._maps_begun - len(tasks))
 
     def _map(self, sides: list[int]) -> Flow[dict[int, Done]]:
+        # Runs that fit the processor's caches sort faster, but a large input must not make very many.
+        run_rows = max(64_000, sum(source.size for source in self._inputs) // 8_000)
         work = [(side, split) for side in sides for split in self._splits[side]]
         tasks = [
-            reading(split, SideMapTask(split, self.sides[s], self._shuffling.routing)) for s, split in work
+            reading(split, SideMapTask(split, self.sides[s], self._shuffling.routing, run_rows))
+            for s, split in work
         ]
         done = yield self._map_stage(
             tasks, tuple(need for side in sides for need in self._inputs[side].needs)

@@ -11,7 +11,7 @@ from minimr.tasks.context import Outcome, Task
 
 T = TypeVar("T")
 
-_LARGEST_SPLIT = 128_000_000
+_LARGEST_SPLIT = 256_000_000
 _SMALLEST_SPLIT = 256_000
 _LARGEST_RANGE = 128_000_000
 
@@ -57,9 +57,9 @@ class Sizing(NamedTuple):
     budget: Budget
     split_size: int | None
 
-    def split_for(self, size: int, each: int = 2) -> int:
-        """At least `each` splits for a worker. Few make few runs to merge, and takeovers even out their ends."""
-        return self.split_size or max(ceil(size / self._shares(size, _LARGEST_SPLIT, each)), _SMALLEST_SPLIT)
+    def split_for(self, size: int) -> int:
+        # Each further split repeats keys that the reducers must merge. Takeovers even out the ends of few.
+        return self.split_size or max(ceil(size / self._shares(size, _LARGEST_SPLIT, 1)), _SMALLEST_SPLIT)
 
     def reducers_for(self, size: int) -> int:
         return self.workers if size < 1_000_000 else min(self._shares(size, _LARGEST_RANGE, 2), 100_000)

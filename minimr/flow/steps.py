@@ -127,10 +127,7 @@ class JobFlow:
         return Finished(done, columns)
 
     def _map(self, number: int, source: Input, destination: Destination) -> Flow[Done]:
-        # Where values are combined, each further split would repeat most of the keys.
-        combines = destination.shuffle and destination.shuffle.aggregate
-        split_size = self._sizing.split_for(source.size, 1 if combines else 2)
-        splits = yield from splits_of(source, split_size, self._scope(number))
+        splits = yield from splits_of(source, self._sizing.split_for(source.size), self._scope(number))
         where = next((spec.where.call for spec in sources_of(self._steps[number]) if spec.where), None)
         tasks = [reading(split, MapTask(split, where, destination)) for split in splits]
         return (yield Stage(number, "map", tasks, source.needs, divisible=True))

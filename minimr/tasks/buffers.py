@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from heapq import nlargest
 from itertools import compress
+from math import inf
 from operator import itemgetter
 from typing import Any
 
@@ -17,8 +18,6 @@ from minimr.tasks.values import column_memory
 _HEAVY_KEYS = 24
 _FENCE_POSTS = 32
 _SORT_SPACE = 70  # For each row of a `RowBuffer`.
-# Sorting more rows at once costs more in cache misses than it saves in runs to merge.
-_MOST_SORTED_ROWS = 100_000
 
 
 class Buffer:
@@ -75,10 +74,13 @@ def _thinned(fence: list[tuple[Key, float]]) -> list[tuple[Key, float]]:
 
 
 class RowBuffer(Buffer):
-    """Takes values in batches, each value with its key."""
+    """Takes values in batches, each value with its key. A run ends at `most_rows`, or when memory is full."""
 
-    def __init__(self, context: TaskContext, routing: Routing | None, file: BlobWriter) -> None:
+    def __init__(
+        self, context: TaskContext, routing: Routing | None, file: BlobWriter, most_rows: float = inf
+    ) -> None:
         super().__init__(context, routing, file)
+        self._most_rows = most_rows
         self._keys: list[Key] = []
         self._values: list[Any] = []
 
@@ -88,7 +90,7 @@ class RowBuffer(Buffer):
         self._memory += column_memory(keys) + column_memory(values) + _SORT_SPACE * len(keys)
         if self._memory > self._context.budget.buffer:
             self._spill()
-        elif len(self._keys) >= _MOST_SORTED_ROWS:
+        elif len(self._keys) >= self._most_rows:
             with self._context.interlude("sort"):
                 self.flush()
 

@@ -110,10 +110,11 @@ class SideMapTask(NamedTuple):
     split: Split
     side: Side
     routing: Routing | None
+    run_rows: int
 
     def run(self, context: TaskContext) -> None:
         context.enter("map")
-        buffer = RowBuffer(context, self.routing, context.file)
+        buffer = RowBuffer(context, self.routing, context.file, self.run_rows)
         for keys, columns in self.side.read(self.split, context, buffer.nans):
             buffer.add(keys, pack_rows(columns, len(keys)))
         buffer.close()

@@ -51,9 +51,10 @@ class Matcher:
         self._absent: PackedRow = (None,) * joining.widths[side]
         self._keeps_probe = KEEPS_UNMATCHED[joining.how][1 - side]
         self._keeps_build = KEEPS_UNMATCHED[joining.how][side]
-        # A key that is unique, as most build sides' are, needs no list.
-        self._row: dict[Key, PackedRow] = {}
-        self._rows: dict[Key, list[PackedRow]] = {}
+        # A dict that has only ever held text stores no hashes, and visits every key each time that it grows.
+        self._row: dict[Key, PackedRow] = {None: ()}
+        del self._row[None]
+        self._rows: dict[Key, list[PackedRow]] = {}  # In place of `_row`, if any key has several.
         rows = sum(len(table.values) for table in tables)
         if joining.how in FILTERS or rows == sum(len(table.keys) for table in tables):
             for table in tables:

@@ -17,6 +17,9 @@ class OrderKey:
             self._terms.append((name.strip(), direction.lower() == "desc") if directed else (term, False))
 
     def __call__(self, record: Any) -> Key:
+        if len(self._terms) == 1:  # A bare key sorts and groups much faster than a tuple of one.
+            name, down = self._terms[0]
+            return descending(as_key(_field(record, name))) if down else as_key(_field(record, name))
         fields = [(as_key(_field(record, name)), down) for name, down in self._terms]
         return tuple([descending(field) if down else field for field, down in fields])
 

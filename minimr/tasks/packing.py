@@ -1,4 +1,4 @@
-"""A join's rows as one object each: a string if all fields are text, else a tuple.
+"""A join's rows as one object each: a string if its fields are short text, else a tuple.
 
 Sorting, shuffling and looking up rows cost about one cache miss for each object touched, so one string is
 much cheaper than a string for each field. A delimited output can even take it as it is.
@@ -13,12 +13,17 @@ from minimr.shuffle.table import Column, gather
 
 PackedRow = str | tuple[Any, ...]
 
+# Unpacking copies a row's text for each of its partners, which a tuple's fields never need.
+_LONGEST_PACKED = 1000
+
 
 def pack_rows(columns: Sequence[Column], rows: int) -> Sequence[PackedRow]:
     if not columns:
         return [""] * rows
-    if all(set(map(type, column)) == {str} and FIELD_SEPARATOR not in "".join(column) for column in columns):
-        return list(map(FIELD_SEPARATOR.join, zip(*columns)))
+    if all(set(map(type, column)) == {str} for column in columns):
+        text = "".join(map("".join, columns))
+        if FIELD_SEPARATOR not in text and len(text) <= _LONGEST_PACKED * rows:
+            return list(map(FIELD_SEPARATOR.join, zip(*columns))) if len(columns) > 1 else columns[0]
     return list(zip(*columns))
 
 
