@@ -70,7 +70,10 @@ class Shuffling:
         records = sum(run.rows for runs in sides for run in runs)
         if reducers == 1 or not records:
             return []
-        loads = max(min(_LOADS_PER_REDUCER * reducers, _MOST_LOADS), 8 * reducers)
+        # Each load holds a key, as an index entry does, so long keys leave room for fewer.
+        entry = max(run.index_memory / run.chunks for runs in sides for run in runs)
+        affordable = max(self.scope.sizing.budget.indexes, 1_000_000) / entry
+        loads = int(max(min(_LOADS_PER_REDUCER * reducers, _MOST_LOADS, affordable), 8 * reducers))
         parts = min(self.scope.sizing.workers, 1 + records // 20_000)
         tasks = [
             Assignment(SurveyTask(Stretch(sides, low, high), how, cuttable, records, loads))

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 _LARGEST_SPLIT = 256_000_000
 _SMALLEST_SPLIT = 256_000
-_LARGEST_RANGE = 128_000_000
+_LARGEST_RANGE = 1_000_000_000
 
 
 class Assignment(NamedTuple):
@@ -62,6 +62,7 @@ class Sizing(NamedTuple):
         return self.split_size or max(ceil(size / self._shares(size, _LARGEST_SPLIT, 1)), _SMALLEST_SPLIT)
 
     def reducers_for(self, size: int) -> int:
+        # Every reducer visits every run, so a large job wants few. Slices keep their memory bounded.
         return self.workers if size < 1_000_000 else min(self._shares(size, _LARGEST_RANGE, 2), 100_000)
 
     def _shares(self, size: int, largest: int, each: int) -> int:

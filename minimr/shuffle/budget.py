@@ -14,7 +14,8 @@ class Budget(NamedTuple):
     buffer: int  # Map output before it spills. Sorting and writing it take as much again.
     copied_side: int  # The small side of a broadcast join.
     slice: int
-    open_chunks: int
+    open_chunks: int  # One of each run that is being read.
+    indexes: int
     batch: int  # Records on their way to a writer.
     chunk: int
 
@@ -28,6 +29,7 @@ class Budget(NamedTuple):
             copied_side=data * 3 // 10,
             slice=min(data // 8, 8_000_000),
             open_chunks=data // 3,
+            indexes=min(data // 8, 100_000_000),
             batch=min(data // 32, 1_000_000),
             chunk=max(min(data // 400, 400_000), 256),
         )

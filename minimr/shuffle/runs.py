@@ -16,6 +16,7 @@ from minimr.shuffle.table import Table
 
 _MOST_ROWS = 2048
 _FENCE_POSTS = 8
+_INDEX_ENTRY = 700
 
 
 class Chunk(NamedTuple):
@@ -33,6 +34,7 @@ class Run(NamedTuple):
 
     source: int
     index_blob: Blob
+    chunks: int
     rows: int
     size: int
     row_overhead: float  # Bytes that a row takes in memory beyond its bytes on disk.
@@ -41,6 +43,10 @@ class Run(NamedTuple):
     @property
     def memory(self) -> float:
         return self.size + self.rows * self.row_overhead
+
+    @property
+    def index_memory(self) -> int:
+        return self.index_blob[1] + self.chunks * _INDEX_ENTRY
 
 
 class RunWriter:
@@ -96,4 +102,6 @@ class RunWriter:
         size = self._file.size - self._start
         index: list[tuple[Any, ...]] = list(map(tuple, self._chunks))
         overhead = max(self._row_memory - size / max(rows, 1), 16)
-        return Run(self._file.source, self._file.append(dumps(index)), rows, size, overhead, has_nan)
+        return Run(
+            self._file.source, self._file.append(dumps(index)), len(index), rows, size, overhead, has_nan
+        )

@@ -71,6 +71,10 @@ class StretchReader:
         """What it takes to hold one chunk of every run."""
         return sum(max(map(cursor.memory, cursor.chunks)) for cursor in self._cursors())
 
+    def stretch(self) -> Stretch:
+        """The same data, in the runs that hold it now."""
+        return self._stretch._replace(sides=[[cursor.run for cursor in side] for side in self.sides])
+
     def too_wide(self) -> bool:
         return self._open_memory() > self._budget.open_chunks and any(len(side) > 2 for side in self.sides)
 

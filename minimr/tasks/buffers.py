@@ -43,7 +43,7 @@ class Buffer:
     def _write(self, table: Table, memory: float) -> None:
         writer = RunWriter(self._file, self._context.budget.chunk, memory / len(table.values))
         writer.add_routed(table, self._routing)
-        self._fence += writer.fence()
+        self._fence = _thinned(self._fence + writer.fence())
         self.runs.append(writer.finish(bool(self.nans.seen)))
 
     def _spill(self) -> None:
@@ -61,7 +61,7 @@ class Buffer:
         self._context.enter("sort")
         self.flush()
         outcome = self._context.outcome
-        outcome.runs, outcome.fence = self.runs, _thinned(self._fence)
+        outcome.runs, outcome.fence = self.runs, self._fence
         outcome.heavy = nlargest(_HEAVY_KEYS, self._heavy.items(), key=itemgetter(1))
 
 

@@ -13,6 +13,7 @@ from minimr.shuffle.codec import dumps
 from minimr.shuffle.cursor import Segment
 from minimr.shuffle.slices import Stretch
 from minimr.shuffle.table import Column, Table, gather
+from minimr.shuffle.windows import windows
 from minimr.tasks.buffers import RowBuffer
 from minimr.tasks.calls import Function
 from minimr.tasks.context import TaskContext
@@ -78,7 +79,8 @@ def _sorted_on_disk(segments: Sequence[Segment], order: Function, context: TaskC
     before = file.size
     ordered = [
         Segment(len(table.values), 0, partial(_load, context, file.append(dumps(table.values))))
-        for table in open_stretch(Stretch([buffer.runs]), context).sorted_tables()
+        for window in windows(Stretch([buffer.runs]), context.reader, context.budget)
+        for table in open_stretch(window, context).sorted_tables()
     ]
     context.note_spill(file.size - before)
     return ordered

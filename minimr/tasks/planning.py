@@ -15,6 +15,7 @@ from minimr.shuffle.codec import dumps
 from minimr.shuffle.routing import Routing
 from minimr.shuffle.runs import Run, RunWriter
 from minimr.shuffle.slices import Stretch, StretchReader
+from minimr.shuffle.windows import windows
 from minimr.tasks.context import TaskContext
 from minimr.tasks.joined import LEFT, RIGHT
 from minimr.tasks.matching import FILTERS, rows_out
@@ -34,7 +35,11 @@ class Tally(NamedTuple):
 
 
 def tallies(stretch: Stretch, context: TaskContext) -> Iterator[Tally]:
-    reader = StretchReader(stretch, context.reader, context.budget, keys_only=True)
+    for window in windows(stretch, context.reader, context.budget):
+        yield from _tallies(StretchReader(window, context.reader, context.budget, keys_only=True))
+
+
+def _tallies(reader: StretchReader) -> Iterator[Tally]:
     for low, high in reader.spans():
         totals: list[dict[Key, int]] = [{} for _ in reader.sides]
         bulk: dict[Key, float] = {}

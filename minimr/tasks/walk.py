@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from minimr.formats.batch import Place
 from minimr.keys import Key, Rank, rank
+from minimr.shuffle.cursor import Bound
 from minimr.shuffle.slices import LoneKey, Slice, Stretch, StretchReader
+from minimr.shuffle.windows import windows
 from minimr.tasks.context import TaskContext
 
 
@@ -35,25 +37,37 @@ def open_stretch(stretch: Stretch, context: TaskContext) -> StretchReader:
 def walk(stretches: Sequence[Stretch], watched: Sequence[Key], context: TaskContext) -> Iterator[Step]:
     """The slices that reach into the lease. Counts the records of the `watched` keys on the way."""
     context.enter("shuffle")
-    readers = [open_stretch(stretch, context) for stretch in stretches]
-    spans = [(number, span) for number, reader in enumerate(readers) for span in reader.spans()]
+    # Numbering the slices takes every index, but only one window's is held at a time.
+    spans: list[tuple[int, Stretch, tuple[Bound, Bound]]] = []
+    reader, opened = None, None
+    for number, stretch in enumerate(stretches):
+        for window in windows(stretch, context.reader, context.budget):
+            reader = open_stretch(window, context)
+            opened = reader.stretch()
+            spans += [(number, opened, span) for span in reader.spans()]
     ranks = list(map(rank, watched))
-    for block in range(context.lease.start[0], len(spans)):
+    for block, (number, window, span) in enumerate(spans[context.lease.start[0] :], context.lease.start[0]):
         if not context.lease.covers(block):
             break
-        number, (low, high) = spans[block]
         context.subject = str
         context.enter("shuffle")
-        data = readers[number].read((low, high))
+        if reader is None or window is not opened:
+            reader, opened = StretchReader(window, context.reader, context.budget), window
+        data = reader.read(span)
         if context.lease.opens(block):
-            for position, key in enumerate(ranks):
-                if (key == low[0] == high[0] or low < (key, 1) < high) and (rows := _rows_of(key, data)):
-                    first_piece = not isinstance(data, LoneKey) or data.first_piece
-                    context.outcome.watched[position] = rows if first_piece else 0
+            _count_watched(ranks, span, data, context)
         if any(data.sides):
             yield Step(number, block, len(spans), data)
-        if block + 1 == len(spans) or spans[block + 1][0] != number:
-            readers[number].sides.clear()
+
+
+def _count_watched(
+    keys: list[Rank], span: tuple[Bound, Bound], data: Slice | LoneKey, context: TaskContext
+) -> None:
+    low, high = span
+    for position, key in enumerate(keys):
+        if (key == low[0] == high[0] or low < (key, 1) < high) and (rows := _rows_of(key, data)):
+            first_piece = not isinstance(data, LoneKey) or data.first_piece
+            context.outcome.watched[position] = rows if first_piece else 0
 
 
 def _rows_of(key: Rank, data: Slice | LoneKey) -> int:

@@ -10,8 +10,11 @@ from multiprocessing.connection import Pipe
 
 import minimr
 
-# The package's own folder goes last, so that it hides nothing and is found even in a bare checkout.
-_BOOT = "import sys; sys.path[:1] = []; sys.path.append(sys.argv[1]); from {} import main; main({}, {})"
+# The master's minimr must win over any other that is installed, and its folder must hide nothing else.
+_BOOT = (
+    "import sys; del sys.path[0]; import typing; sys.path.insert(0, sys.argv[1]); import minimr, minimr_plugins; "
+    "sys.path.append(sys.path.pop(0)); from {} import main; main({}, {})"
+)
 
 # With one seed for all workers, a task that iterates over a set writes the same bytes when it is run again.
 _HASH_SEED = str(int.from_bytes(os.urandom(4), "little") or 1)

@@ -1,0 +1,104 @@
+"""What `auto` does about hot keys and slow work, outside joins."""
+
+import gzip
+import os
+import time
+
+import pytest
+from support import PARTITIONERS, imbalance, tasks_of
+
+import minimr
+
+# One key, in the middle of the order, has half of the records.
+PAIRS = [(500 if n % 2 else n % 1000, n) for n in range(20_000)]
+HOT_RECORDS = sum(key == 500 for key, _ in PAIRS)
+
+
+def length(key, values):
+    yield key, len(values)
+
+
+@pytest.mark.parametrize("partitioner", PARTITIONERS)
+@pytest.mark.parametrize("reduce", [length, "count"])
+def test_the_hot_key_is_in_the_record_with_its_reducer(inline, partitioner, reduce):
+    result = inline.run(
+        minimr.Job(input=minimr.records(PAIRS), reduce=reduce), partitioner=partitioner, reducers=4
+    )
+    hottest = result.record["steps"][0]["hot_keys"][0]
+    assert (hottest["key"], hottest["records"], hottest["pieces"]) == ("500", HOT_RECORDS, 1)
+    if reduce is length:
+        (holder,) = (task for task in tasks_of(result, "reduce") if [task["index"]] == hottest["reducers"])
+        assert holder["records_in"] >= HOT_RECORDS
+
+
+@pytest.mark.parametrize(("reducers", "in_order"), [(2, False), (8, False), (8, True)])
+def test_a_plain_reducers_hot_key_gets_a_task_of_its_own_that_starts_first(inline, reducers, in_order):
+    job = minimr.Job(input=minimr.records(PAIRS), reduce=length, sort=in_order)
+    first, *others = tasks_of(inline.run(job, reducers=reducers), "reduce")
+    assert (first["keys"], first["records_in"]) == (1, HOT_RECORDS)
+    assert max(task["records_in"] for task in others) <= 1.2 * (len(PAIRS) - HOT_RECORDS) / len(others)
+
+
+def test_a_hot_key_is_combined_in_pieces_and_finished_once_in_order(engine):
+    def joined(key, texts):
+        return "".join(texts)
+
+    def finish(key, texts):
+        minimr.increment("finished")
+        yield key, joined(key, texts)
+
+    pairs = [("hot" if n % 50 else f"cold {n}", f"{n:0100} ") for n in range(2000)]
+    job = minimr.Job(input=minimr.records(pairs), combine=joined, reduce=finish, sort=True)
+    result = engine.run(job, reducers=4, split_size=10_000)
+    assert list(result)[-1] == ("hot", "".join(text for key, text in pairs if key == "hot"))
+    assert result.counters == {"finished": 41}
+    assert result.record["steps"][0]["hot_keys"][0]["pieces"] == len(tasks_of(result, "combine")) == 4
+
+
+def test_large_records_count_for_more(inline):
+    pairs = [(n, "x" * (20_000 if n < 100 else 1) + str(n)) for n in range(2000)]
+    result = inline.run(minimr.Job(input=minimr.records(pairs), reduce=length), reducers=4)
+    first = min(tasks_of(result, "reduce"), key=lambda task: task["index"])
+    assert first["keys"] < 100
+
+
+def test_even_data_is_shared_evenly(inline):
+    job = minimr.Job(input=minimr.records([(str(n), n) for n in range(30_000)]), reduce=length)
+    assert imbalance(inline.run(job, reducers=16, split_size=100_000)) <= 1.02
+
+
+def waiting_for_help(folder):
+    """A function that is slow until a second process has called it too."""
+
+    def wait():
+        (folder / str(os.getpid())).touch()
+        minimr.increment("calls")
+        if len(os.listdir(folder)) < 2:
+            time.sleep(0.1)
+
+    folder.mkdir()
+    return wait
+
+
+@pytest.mark.parametrize("name", ["lines.txt", "lines.txt.gz"])
+def test_an_idle_worker_takes_over_a_slow_map_of_a_tiny_file(processes, tmp_path, name):
+    lines = [f"line {n}" for n in range(300)]
+    with (gzip.open if name.endswith(".gz") else open)(tmp_path / name, "wt") as file:
+        file.write("\n".join(lines))
+    wait = waiting_for_help(tmp_path / "callers")
+    result = processes.run(minimr.Job(input=tmp_path / name, map=lambda line: wait() or [line]))
+    assert (list(result), result.counters) == (lines, {"calls": 300})
+    assert any("takeover" in task for task in tasks_of(result, "map"))
+
+
+def test_an_idle_worker_takes_over_a_slow_reduce(processes, tmp_path):
+    wait = waiting_for_help(tmp_path / "callers")
+    job = minimr.Job(
+        input=minimr.records([(n, n) for n in range(300)]),
+        reduce=lambda key, values: wait() or [key],
+        sort=True,
+        output=tmp_path / "out",
+    )
+    result = processes.run(job, reducers=1)
+    assert ([int(key) for (key,) in result], result.counters) == (list(range(300)), {"calls": 300})
+    assert len(list((tmp_path / "out").glob("part-*"))) == len(tasks_of(result, "reduce")) > 1
