@@ -125,7 +125,7 @@ def test_bad_paths_are_refused(tmp_path, capsys):
         ([tmp_path], "Cannot read the run record"),
         ([tmp_path / "vast.json"], "too large"),
         ([good, "-o", tmp_path / "no" / "r.html"], "Cannot write the report"),
-        ([good, "-o", good], "would replace the run record"),
+        ([good, "-o", good], "which is not a report"),
     ]:
         assert main(["report", *map(str, arguments)]) == 2
         assert words in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import random
 import time
 
 import pytest
@@ -102,3 +103,15 @@ def test_an_idle_worker_takes_over_a_slow_reduce(processes, tmp_path):
     result = processes.run(job, reducers=1)
     assert ([int(key) for (key,) in result], result.counters) == (list(range(300)), {"calls": 300})
     assert len(list((tmp_path / "out").glob("part-*"))) == len(tasks_of(result, "reduce")) > 1
+
+
+@pytest.mark.parametrize("partitioner", PARTITIONERS)
+@pytest.mark.parametrize("value", [1, 2])
+def test_hot_keys_are_counted_exactly_though_the_maps_combine_them(inline, partitioner, value):
+    rng = random.Random(0)
+    keys = [int(rng.expovariate(0.02)) for _ in range(6000)]
+    job = minimr.Job(input=minimr.records([(key, value) for key in keys]), reduce=sum)
+    result = inline.run(job, partitioner=partitioner, reducers=3, split_size=100_000, memory=100_000)
+    hot_keys = result.record["steps"][0]["hot_keys"]
+    assert [hot["records"] for hot in hot_keys] == [keys.count(int(hot["key"])) for hot in hot_keys]
+    assert len(hot_keys) == 10

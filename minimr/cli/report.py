@@ -3,8 +3,10 @@
 import argparse
 import os
 import sys
+from functools import partial
 
 from minimr.errors import InvalidJob
+from minimr.formats.extensions import format_of_file
 from minimr.report.comparison import judge_all
 from minimr.report.loading import find_record, load
 from minimr.report.progress import columns_of
@@ -22,12 +24,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     records = [find_record(path) for path in arguments.runs]
     verdicts = judge_all([load(path) for path in records], arguments.runs)
-    target = arguments.output
-    if target:
-        if os.path.exists(target) and any(os.path.samefile(target, path) for path in records):
-            raise InvalidJob(f"The report would replace the run record {target}. Give it another name.")
+    target, sources = arguments.output, filter(os.path.exists, [*records, *arguments.runs])
+    if target and target != "-":
+        if os.path.isfile(target) and (
+            _is_data(target) or any(map(partial(os.path.samefile, target), sources))
+        ):
+            raise InvalidJob(
+                f"The report would replace {target}, which is not a report. Give it another name."
+            )
         write_report(verdicts, target, arguments.format)
     elif arguments.format in (None, "text"):
         sys.stdout.write(encodable(text(verdicts, columns_of(sys.stdout)), sys.stdout.encoding))
     else:
         sys.stdout.buffer.write(FORMATS[arguments.format](verdicts).encode())
+
+
+def _is_data(path: str) -> bool:
+    return format_of_file(path) not in (None, "text") or os.path.basename(path).startswith("part-")

@@ -15,26 +15,24 @@ _LEAST_SHARE = 0.001
 
 class HotKeys:
     def __init__(self, maps: Sequence[Outcome], cut_keys: Iterable[Key]) -> None:
-        self._mapped: Counter[Rank] = Counter()
+        mapped: Counter[Rank] = Counter()
         keys: dict[Rank, Key] = {}
         for key, records in (heavy for outcome in maps for heavy in outcome.heavy):
             keys.setdefault(rank(key), key)
-            self._mapped[rank(key)] += records
+            mapped[rank(key)] += records
         self._least = max(2, _LEAST_SHARE * sum(outcome.records_out for outcome in maps))
-        watched = {ranked: keys[ranked] for ranked, _ in self._mapped.most_common(2 * _MOST)}
+        watched = {ranked: keys[ranked] for ranked, _ in mapped.most_common(2 * _MOST)}
         self.watched = list(({rank(key): key for key in cut_keys} | watched).values())
 
     def describe(
         self, reduced: Done, combined: Done | None = None, folded: bool = False, null: Sequence[Key] = ()
     ) -> list[HotKey]:
-        """If the maps `folded` the values, the reducers never see the records, and the maps' count stands."""
         reducers, counted = self._seen(reduced)
         pieces, counted_in_pieces = self._seen(combined) if combined else (reducers, counted)
         hot_keys = []
         for position, key in enumerate(self.watched):
             records = counted_in_pieces[position] or counted[position]
-            if folded:
-                records = max(records, self._mapped[rank(key)])
+            records += max(outcome.folded.get(position, 0) for outcome in reduced.outcomes)
             count = max(len(pieces[position]), 1)
             if records >= self._least:
                 hot_keys.append(

@@ -68,8 +68,12 @@ class Reducing:
         else:
             shares = yield from shuffling.share([maps], self._in_order, None, False)
             hot = HotKeys(maps.outcomes, ())
-        tasks = self._assignments(shares, hot, hot_loads, combined.runs if combined else [], destination)
-        needs = (*shares.needs, combined.stage) if combined else shares.needs
+        census = [run for outcome in maps.outcomes for run in outcome.census]
+        task = ReduceTask([], hot.watched, destination, self._reducer, self._value_order, census=census)
+        tasks = _assignments(task, shares, hot_loads, combined.runs if combined else [])
+        needs = tuple(
+            {*shares.needs, *([maps.stage] if census else ()), *([combined.stage] if combined else ())}
+        )
         scope.notes.update({"plan_bytes": shares.plan_bytes, "reducers": len(tasks)})
         done = yield Stage(scope.number, "reduce", tasks, needs, shares.divisible)
         scope.notes["hot_keys"] = hot.describe(done, combined, self._folds)
@@ -86,26 +90,23 @@ class Reducing:
             tasks.append(Assignment(CombineTask([p for p in pieces if p], hot.watched, self._aggregate)))
         return (yield Stage(self._shuffling.scope.number, "combine", tasks, (maps.stage,)))
 
-    def _assignments(
-        self, shares: Shares, hot: HotKeys, loads: list[Load], states: list[Run], destination: Destination
-    ) -> list[Assignment]:
-        """The reducers read a hot key's states in place of its records."""
-        edges = [None, *(Cut(load.key, row) for load in loads for row in (0, PAST_KEY)), None]
-        assignments = []
-        for reducer, planned in enumerate(shares.stretches):
-            stretches: list[Stretch] = []
-            folded = set()
-            for stretch in planned:
-                for number, (low, high) in enumerate(pairwise(edges)):
-                    if piece := _clip(stretch, low, high):
-                        if number % 2:
-                            folded.add(len(stretches))
-                        stretches.append(piece._replace(sides=[states]) if number % 2 else piece)
-            task = ReduceTask(
-                stretches, hot.watched, destination, self._reducer, self._value_order, frozenset(folded)
-            )
-            assignments.append(Assignment(task, shares.weight(reducer)))
-        return assignments
+
+def _assignments(task: ReduceTask, shares: Shares, loads: list[Load], states: list[Run]) -> list[Assignment]:
+    """`task` for each reducer's stretches, with a hot key's states in place of its records."""
+    edges = [None, *(Cut(load.key, row) for load in loads for row in (0, PAST_KEY)), None]
+    assignments = []
+    for reducer, planned in enumerate(shares.stretches):
+        stretches: list[Stretch] = []
+        folded = set()
+        for stretch in planned:
+            for number, (low, high) in enumerate(pairwise(edges)):
+                if piece := _clip(stretch, low, high):
+                    if number % 2:
+                        folded.add(len(stretches))
+                    stretches.append(piece._replace(sides=[states]) if number % 2 else piece)
+        own = task._replace(stretches=stretches, folded=frozenset(folded))
+        assignments.append(Assignment(own, shares.weight(reducer)))
+    return assignments
 
 
 def _clip(stretch: Stretch, low: Cut | None, high: Cut | None) -> Stretch | None:

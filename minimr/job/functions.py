@@ -9,7 +9,7 @@ from inspect import isasyncgenfunction, iscoroutinefunction, isfunction, signatu
 from typing import Any
 
 from minimr.errors import brief, suggestion
-from minimr.job.project import Project
+from minimr.job.project import Project, is_local
 from minimr.plugins import load_object
 
 _REFERENCE = re.compile(r"[\w.-]+:[\w.]+")
@@ -63,8 +63,11 @@ def check_reference(reference: str) -> None:
     package, folder = re.split("[.:]", reference)[0], Project.entered
     if folder is None or not package:
         return
-    if package in sys.stdlib_module_names and os.path.isfile(os.path.join(folder, f"{package}.py")):
-        raise ValueError(f"{package}.py has the name of one of Python's own modules. Rename it")
+    taken = package in sys.stdlib_module_names or (
+        package in sys.modules and not is_local(sys.modules[package])
+    )
+    if taken and os.path.isfile(os.path.join(folder, f"{package}.py")):
+        raise ValueError(f"{package}.py has the name of one of Python's or minimr's own modules. Rename it")
     if package not in sys.modules and not find_spec(package):
         modules = sorted(name.removesuffix(".py") for name in os.listdir(folder) if name.endswith(".py"))
         raise ValueError(

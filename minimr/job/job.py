@@ -26,10 +26,24 @@ def step_read_by(source: Source) -> str | None:
     return patterns[0].removeprefix(STEP_PREFIX) if patterns and patterns[0].startswith(STEP_PREFIX) else None
 
 
+def _output_problem(output: Output) -> str | None:
+    if output.path.startswith((STEP_PREFIX, "store:")):
+        return "an output is a file or folder, not a step or stored file."
+    if "\0" in output.path:
+        return "a path cannot hold a NUL character."
+    if output.path == "-":
+        return "to print the records, leave `output` out."
+    if output.format is None and output.path.lower().endswith((".json", ".xlsx", ".xls", ".zip")):
+        return (
+            f"{output.path} would be a folder of tsv. For one file, use .csv, .tsv, .jsonl, .txt or .parquet."
+        )
+    return None
+
+
 def output_of(step: Step, document: Document, at: KeyPath = ()) -> Output | None:
     output = Output(path=step.output) if isinstance(step.output, str) else step.output
-    if output and output.path.startswith((STEP_PREFIX, "store:")):
-        raise document.error((*at, "output"), "an output is a file or folder, not a step or stored file.")
+    if output and (problem := _output_problem(output)):
+        raise document.error((*at, "output"), problem)
     return output
 
 

@@ -37,12 +37,18 @@ def forget_failure(resolved: ResolvedJob) -> None:
             os.rmdir(folder)
 
 
-def _beside_output(resolved: ResolvedJob) -> str | None:
+def failure_folder(output: str) -> str:
     """The leading underscore keeps the folder out of any input."""
+    parent, name = os.path.split(os.path.normpath(output))
+    return os.path.join(parent, f"_{name}.failed")
+
+
+def _beside_output(resolved: ResolvedJob) -> str | None:
     for step in reversed(resolved.steps):
         if isinstance(step.output, Output):
-            parent, name = os.path.split(step.output.path)
-            return os.path.join(parent, f"_{name}.failed") if os.path.isdir(parent) else None
+            return (
+                failure_folder(step.output.path) if os.path.isdir(os.path.dirname(step.output.path)) else None
+            )
     return None
 
 

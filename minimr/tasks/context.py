@@ -35,9 +35,11 @@ class Outcome:
     def __init__(self) -> None:
         self.records_in = self.records_out = self.keys = self.bytes_spilled = self.units = 0
         self.runs: list[Run] = []
+        self.census: list[Run] = []
         self.fence: list[tuple[Key, float]] = []
         self.heavy: list[tuple[Key, int]] = []  # Its heaviest keys, with their records before any combining.
         self.watched: dict[int, int] = {}  # The records of each hot key that a reducer was asked to count.
+        self.folded: dict[int, int] = {}  # For each of those, the records that never reached the shuffle.
         self.key_kinds: dict[int, set[str]] = {}  # By part of a join key; -1 is the whole.
         self.objects: Objects | None = None
         self.part: Part | None = None

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from itertools import accumulate, chain, compress, islice, repeat, takewhile
-from operator import length_hint
+from operator import length_hint, sub
 from typing import Any
 
 from minimr.errors import JobFailed, brief
@@ -12,6 +12,7 @@ from minimr.shuffle.routing import Routing
 from minimr.shuffle.table import Table, gather
 from minimr.tasks.aggregates import Aggregate
 from minimr.tasks.buffers import Buffer
+from minimr.tasks.census import write_census
 from minimr.tasks.context import TaskContext
 from minimr.tasks.values import FIXED_SIZE, FIXED_SIZE_TYPES, column_memory, detach
 
@@ -35,7 +36,8 @@ class PairBuffer(Buffer):
         self._tally: Counter[Key] = Counter()
         self._tally_stride = 1
         self._tallying = aggregate is not None and aggregate.name in ("sum", "count")
-        self._folded = 0  # The first value of this many groups is a state.
+        # For each group whose first value is a state, how many values that stands for beyond one.
+        self._folded: list[int] = []
         self._stride = max(1, min(8192, context.budget.buffer // (8 * FIXED_SIZE)))
         self._limit = self._next_limit()
 
@@ -167,17 +169,21 @@ class PairBuffer(Buffer):
         assert aggregate is not None
         self._context.subject = aggregate.describe
         keys, groups = list(self._groups), list(self._groups.values())
-        grown = [position for position in range(self._folded) if len(groups[position]) > 1]
+        old = len(self._folded)
+        grown = [position for position in range(old) if len(groups[position]) > 1]
         earlier = [groups[position].pop(0) for position in grown]
-        if self._folded:
-            keys = [keys[position] for position in grown] + keys[self._folded :]
-            groups = [groups[position] for position in grown] + groups[self._folded :]
-        self._note_heavy(keys, list(map(len, groups)))
+        if old:
+            keys = [keys[position] for position in grown] + keys[old:]
+            groups = [groups[position] for position in grown] + groups[old:]
+        counts = list(map(len, groups))
+        self._note_heavy(keys, counts)
+        for position, count in zip(grown, counts):
+            self._folded[position] += count
+        self._folded += map(sub, counts[len(grown) :], repeat(1))
         states = aggregate.fold(keys, groups)
         states[: len(grown)] = aggregate.merge(keys[: len(grown)], list(zip(earlier, states)))
         for values, state in zip(groups, states):
             values[:] = (state,)
-        self._folded = len(self._groups)
         self._context.subject = str
 
     def _write_tally(self) -> None:
@@ -192,6 +198,7 @@ class PairBuffer(Buffer):
             self._note_heavy(keys, counts)
             ordered, totals = gather([keys, counts], sort_order(keys))
             self._write(Table(ordered, [1] * len(keys), totals), self._memory)
+            write_census(ordered, list(map(sub, totals, repeat(1))), bool(self.nans.seen), self._context)
             self._tally.clear()
             self._memory = 0
 
@@ -201,14 +208,17 @@ class PairBuffer(Buffer):
             self._shrink()
         if self._groups:
             unsorted = list(self._groups)
-            keys, groups = gather([unsorted, list(self._groups.values())], sort_order(unsorted))
+            order = sort_order(unsorted)
+            keys, groups = gather([unsorted, list(self._groups.values())], order)
             table = Table(keys, list(map(len, groups)), list(chain.from_iterable(groups)))
             del groups
             self._groups.clear()
-            if not self._aggregate:
+            if self._aggregate:
+                write_census(keys, gather([self._folded], order)[0], bool(self.nans.seen), self._context)
+            else:
                 self._note_heavy(keys, table.counts)
             self._write(table, self._memory)
-        self._folded = self._memory = 0
+        self._folded, self._memory = [], 0
 
 
 def _keys_of_ones(pairs: Iterable[Any], any_value: bool, others: list[Any]) -> Generator[Key, None, None]:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from minimr.errors import brief
 from minimr.keys import Key, NanKeys, sorted_keys
 from minimr.shuffle.cursor import Segment
-from minimr.shuffle.runs import RunWriter
+from minimr.shuffle.runs import Run, RunWriter
 from minimr.shuffle.slices import LoneKey, Slice, Stretch
 from minimr.shuffle.table import Table, values_by_key
 from minimr.tasks.aggregates import Aggregate
 from minimr.tasks.calls import Function, flat_map
+from minimr.tasks.census import count_folded
 from minimr.tasks.context import TaskContext
 from minimr.tasks.groups import from_segments, in_memory
 from minimr.tasks.sinks import Destination, Sink
@@ -45,6 +46,7 @@ class ReduceTask(NamedTuple):
     reducer: Function | Aggregate
     value_order: Function | None = None
     folded: frozenset[int] = frozenset()  # Stretches that hold states even though the maps did not fold.
+    census: Sequence[Run] = ()
 
     def run(self, context: TaskContext) -> None:
         sink = self.destination.open(context)
@@ -57,6 +59,7 @@ class ReduceTask(NamedTuple):
                 break
         context.outcome.keys = context.lease.close()
         sink.close()
+        count_folded(self.census, self.watched, context)
 
     def _reduce(self, step: Step, reducer: Function, sink: Sink, context: TaskContext) -> None:
         lease, order = context.lease, self.value_order

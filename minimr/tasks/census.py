@@ -1,0 +1,32 @@
+"""How many records a combiner has folded away for each key, so that hot keys can be counted exactly."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+from minimr.keys import Key, NanKeys, rank
+from minimr.plugins import PAST_KEY
+from minimr.shuffle.cursor import HIGHEST, LOWEST, RunCursor
+from minimr.shuffle.runs import Run, RunWriter
+from minimr.shuffle.table import Table
+from minimr.tasks.context import TaskContext
+
+_ENTRY_MEMORY = 100
+
+
+def write_census(keys: Sequence[Key], folded: Sequence[int], has_nan: bool, context: TaskContext) -> None:
+    """`keys` ascend."""
+    if counts := list(filter(None, folded)):
+        writer = RunWriter(context.file, context.budget.chunk, _ENTRY_MEMORY)
+        writer.add(Table(list(compress(keys, folded)), [1] * len(counts), counts))
+        context.outcome.census.append(writer.finish(has_nan))
+
+
+def count_folded(census: Sequence[Run], watched: Sequence[Key], context: TaskContext) -> None:
+    """Looks up those of the `watched` keys that this task has met."""
+    outcome = context.outcome
+    ranks = sorted((rank(watched[position]), position) for position in outcome.watched)
+    for run in census if ranks else ():
+        cursor = RunCursor(context.reader, run, 0, LOWEST, HIGHEST, NanKeys())
+        for key, position in ranks:
+            for _, table in cursor.take((key, 0), (key, PAST_KEY)):
+                outcome.folded[position] = outcome.folded.get(position, 0) + table.values[0]
