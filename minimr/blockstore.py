@@ -25,7 +25,18 @@ Path = str | os.PathLike[str]
 _DEFAULT_NODES = 4
 _MOST_NODES = 1024
 _DEFAULT_SAMPLE = 0.15
-_READING_KEYS = ("format", "columns", "types", "missing", "delimiter", "encoding", "skip_rows")
+_READING_KEYS = (
+    "format",
+    "columns",
+    "types",
+    "missing",
+    "delimiter",
+    "encoding",
+    "skip_rows",
+    "header",
+    "decimal",
+    "date_order",
+)
 
 
 class Store:

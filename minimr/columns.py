@@ -21,6 +21,15 @@ def find_column(name: Any, names: tuple[Any, ...]) -> int | None:
     return alike[0] if len(alike) == 1 else None
 
 
+def header_hint(name: str, known: Iterable[object]) -> str:
+    """A sentence for an error about a missing column, unless the name looks merely misspelt."""
+    from difflib import get_close_matches
+
+    if get_close_matches(name.lower(), [str(folded(other)) for other in known], n=1, cutoff=0.65):
+        return ""
+    return " If a file's first line is not its header, set `skip_rows` or `columns`."
+
+
 class MissingColumn(KeyError):
     """Its `args` are those of the KeyError that a plain dict raises."""
 
@@ -54,6 +63,10 @@ class Row(dict[str, Any]):
         names = tuple(self)
         position = find_column(name, names)
         return dict.pop(self, name if position is None else names[position], *default)
+
+    # Assignment and `del` stay dict's own: overriding either slows every assignment, and unpickling too.
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else dict.setdefault(self, name, default)
 
     def copy(self) -> "Row":
         return Row(self)

@@ -95,6 +95,8 @@ class OutputRecord(TypedDict):
     columns: list[str] | None  # None where the records were not dicts.
     header: bool
     records: int
+    # By name: the size, and CRC-32s of the first 64 KiB, unpacked, and of the first line's letters and digits.
+    files: dict[str, list[int]]
 
 
 class _Run(TypedDict):

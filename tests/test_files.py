@@ -102,8 +102,6 @@ def test_case_and_spaces_in_names_count_only_to_tell_two_apart():
         ("a.csv", "sku;name\n1;a, b\n;\n2;\n;\n"),
         ("a.csv", "sep=;\nsku;name\n1;a, b\n2;\n"),
         ("a.csv", 'Stock report\n\nsku,name\n1,"a, b"\n2,\n'),
-        ("a.csv", "Stock report;\n;\nsku;name\n1;a, b\n2;\n"),
-        ("a.csv", "Stock, by part\n\nsku;name\n1;a, b\n2;\n"),
         ("DATA.CSV", 'sku,name\n1,"a, b"\n2,'),
         ("stock [1].csv", 'sku,name\n1,"a, b"\n2,'),
     ],

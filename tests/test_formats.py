@@ -24,6 +24,7 @@ from minimr.formats.batch import BadRecord
 from minimr.formats.files import inspect_files, plan_splits
 from minimr.formats.options import ReadOptions
 from minimr.formats.outputs import read_back
+from minimr.formats.run_records import fingerprint
 from minimr.formats.writers import Writer, align_parts, extension_of, join_parts
 
 
@@ -69,6 +70,8 @@ def write_part(path, format, rows, rng):
 def write_record(path, output, format, parts):
     columns = list(parts[0].columns) if parts[0].columns else None
     described = {"path": str(output), "format": format, "columns": columns, "header": parts[0].header}
+    files = output.glob("part-*") if output.is_dir() else [output]
+    described["files"] = {file.name: fingerprint(str(file)) for file in files}
     path.write_text(json.dumps({"output": described}))
 
 

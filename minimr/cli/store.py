@@ -76,6 +76,10 @@ def _configure_put(parser: argparse.ArgumentParser) -> None:
     add("--delimiter", metavar="CHARACTER")
     add("--encoding", metavar="NAME")
     add("--skip-rows", metavar="N", type=int, help="lines above the header")
+    add("--header", action="store_const", const=True, help="the first row is the header, whatever it holds")
+    add("--no-header", dest="header", action="store_const", const=False, help="the first row is a record")
+    add("--decimal", metavar="MARK", help="the decimal mark: . or ,")
+    add("--date-order", metavar="ORDER", help="dmy or mdy")
 
 
 def _listed(text: str) -> list[str]:

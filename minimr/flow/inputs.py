@@ -69,6 +69,9 @@ def read_options(source: Source, settings: Settings) -> ReadOptions:
         source.delimiter,
         source.encoding,
         source.skip_rows,
+        header=source.header,
+        decimal=source.decimal,
+        date_order=source.date_order,
     )
     limit = settings.max_record_size
     return options._replace(max_record_size=limit.bytes) if limit else options

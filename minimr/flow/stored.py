@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from minimr.errors import InvalidJob
 from minimr.flow.stages import Flow, StepScope
 from minimr.formats.batch import Split
-from minimr.formats.blocks import columns_of, with_options
+from minimr.formats.blocks import aligned, columns_of
 from minimr.formats.options import ReadOptions
 from minimr.store.durable import explained
 from minimr.store.layout import DEFAULT_FOLDER, Layout, default_folder
@@ -32,7 +33,8 @@ class StoredInput:
             wanted = sorted({name for pattern in patterns for name in _matches(layout, pattern)})
             self._files = [open_file(layout, name) for name in wanted]
             self.paths: Sequence[str] = [layout.folder, *filter(os.path.isdir, layout.nodes())]
-        self._splits = [split for stored in self._files for split in _splits(stored, options)]
+        descriptions = aligned([(_path(stored), stored.manifest.source) for stored in self._files], options)
+        self._splits = [split for pair in zip(self._files, descriptions) for split in _splits(*pair)]
         self.size = sum(split.size for split in self._splits)
         # In the store's order, by which the back end deals them to workers.
         homes = {home for split in self._splits for home in split.homes}
@@ -54,9 +56,12 @@ def _matches(layout: Layout, pattern: str) -> list[str]:
     return found
 
 
-def _splits(stored: StoredFile, options: ReadOptions) -> Iterator[StoredSplit]:
-    path = f"store:{stored.manifest.name}"
-    description = with_options(stored.manifest.source, options, path)
+def _path(stored: StoredFile) -> str:
+    return f"store:{stored.manifest.name}"
+
+
+def _splits(stored: StoredFile, description: dict[str, Any]) -> Iterator[StoredSplit]:
+    path = _path(stored)
     for number, block in enumerate(stored.manifest.blocks):
         copies = stored.copies(number)
         # A node that has lost its replica would only fetch the block from another.

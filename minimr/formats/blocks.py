@@ -13,9 +13,13 @@ A description is JSON, and is kept in the store's manifests. Its keys:
     verbatim          whether minimr wrote the file, so that a blank row is a record
     types             column to type
     missing           texts that mean None
-    spellings         column to "point", "comma", "day first" or "month first", as its first values prove;
+    spellings         column to "point", "comma", "day first" or "month first", as its first values prove,
+                      or to "either mark" or "either order" where they conflict;
                       where `columns` is null, a table's columns go by their positions, from "0"
     max_record_size   in bytes
+    declared          only if `decimal` or `date_order` was set: pairs of a column (null for all) and a spelling
+
+`aligned` may add `order`, the columns as records have them, which no manifest holds.
 """
 
 import io
@@ -37,17 +41,28 @@ from minimr.formats.run_records import RunRecords
 from minimr.formats.splits import InputFile, record_starts
 from minimr.formats.streams import Stream
 
-__all__ = ["Description", "boundaries", "columns_of", "count_lines", "describe", "read_block", "with_options"]
+__all__ = [
+    "Description",
+    "aligned",
+    "boundaries",
+    "columns_of",
+    "count_lines",
+    "describe",
+    "read_block",
+    "with_options",
+]
 
 Description = Mapping[str, Any]
+
+_MARK_SIZE = len(b"\xef\xbb\xbf")
 
 
 def describe(path: str, options: ReadOptions) -> dict[str, Any]:
     """Of a compressed file, this describes the unpacked bytes."""
-    from minimr.formats.inspection import check_types, layout_of
+    from minimr.formats.inspection import check_names, layout_of
 
-    layout = layout_of(path, options, RunRecords().output_of(path), any_type=True)
-    check_types(options.types or (), [(path, layout)])
+    layout = layout_of(path, options, RunRecords(), any_type=True)
+    check_names(options, [(path, layout)])
     return _description(layout)
 
 
@@ -57,8 +72,11 @@ def _description(layout: Layout) -> dict[str, Any]:
         "types": dict(layout.types),
         "missing": list(layout.missing),
         "spellings": dict(layout.spellings),
+        "declared": list(map(list, layout.declared)),
     }
-    del description["order"]
+    for key in ("order", "declared"):
+        if not description[key]:
+            del description[key]
     return description
 
 
@@ -68,6 +86,7 @@ def _layout(description: Description) -> Layout:
         types=tuple(description["types"].items()),
         missing=tuple(description["missing"]),
         spellings=tuple(description["spellings"].items()),
+        declared=tuple(map(tuple, description.get("declared", ()))),
     )
 
 
@@ -80,41 +99,66 @@ def with_options(
     description: Description, options: ReadOptions, name: str = "the stored file"
 ) -> dict[str, Any]:
     """The description under a job's own keys. Those that would need the file cut anew raise `InvalidJob`."""
-    from minimr.formats.inspection import check_keys, check_types, codec_name, with_types
+    from minimr.formats.inspection import check_keys, check_names, codec_name, with_types
 
     layout = _layout(description)
     if options.format == "text" and layout.format != "text":
         layout = Layout("text", layout.encoding, layout.top, layout.top)
     recoded = layout._replace(encoding=codec_name(options.encoding or layout.encoding))
+    has_header = layout.start > layout.top and not (options.columns and options.header is False)
     for key, fits in (
         ("format", options.format in (None, layout.format)),
         ("delimiter", options.delimiter in (None, layout.delimiter)),
-        ("skip_rows", not options.skip_rows or layout.top > len(b"\xef\xbb\xbf")),
-        ("encoding", not recoded.recoded),
+        ("skip_rows", not options.skip_rows or layout.top > _MARK_SIZE),
+        ("header", options.header is None or options.header == has_header),
+        (
+            "encoding",
+            not recoded.recoded and (recoded.encoding == layout.encoding or layout.top != _MARK_SIZE),
+        ),
     ):
         if not fits:
             raise InvalidJob(
                 f"`{key}` differs from how {name} was cut into blocks. Store it again with that key."
             )
     check_keys(name, layout.format, options)
-    layout = _renamed(recoded, options.columns) if options.columns else recoded
+    layout = _renamed(recoded, options.columns, bool(options.header)) if options.columns else recoded
     if layout.format != "jsonl":
-        check_types(options.types or (), [(name, layout)])
+        check_names(options, [(name, layout)])
+    layout = _without_evidence(layout, set(options.missing) - set(layout.missing))
     types = dict(layout.types) | dict(with_types(layout, options).types)
     merged = options._replace(types=types, missing=options.missing or layout.missing)
     return _description(with_types(layout, merged))
 
 
-def _renamed(layout: Layout, columns: tuple[str, ...]) -> Layout:
+def aligned(files: Sequence[tuple[str, Description]], options: ReadOptions) -> list[dict[str, Any]]:
+    """The descriptions of one source's stored files, given by name, as they are read together."""
+    from minimr.formats.siblings import reconciled
+
+    layouts = [(name, _layout(with_options(description, options, name))) for name, description in files]
+    return list(map(_description, reconciled(layouts, options)))
+
+
+def _without_evidence(layout: Layout, markers: set[str]) -> Layout:
+    """A marker such as -999.0 that was not known when the file was stored may be all that proved a mark."""
+    from minimr.formats.spellings import COMMA, EITHER_MARK, POINT, spelling_of
+
+    unsafe = {spelling_of([marker]) for marker in markers} & {POINT, COMMA}
+    return layout._replace(
+        spellings=tuple((name, EITHER_MARK if way in unsafe else way) for name, way in layout.spellings)
+    )
+
+
+def _renamed(layout: Layout, columns: tuple[str, ...], header: bool) -> Layout:
     if layout.columns and set(map(folded, layout.columns)) == set(map(folded, columns)):
         return layout
     new_names = dict(zip(layout.columns or map(str, range(len(columns))), columns))
     return layout._replace(
         columns=columns,
         # `columns` says that there is no header, so the row that was taken for one is a record.
-        start=layout.start if layout.verbatim else layout.top,
+        start=layout.start if layout.verbatim or header else layout.top,
         types=tuple((new_names[name], kind) for name, kind in layout.types if name in new_names),
         spellings=tuple((new_names[name], way) for name, way in layout.spellings if name in new_names),
+        declared=tuple((name and new_names.get(name, name), way) for name, way in layout.declared),
     )
 
 

@@ -9,11 +9,21 @@ from typing import Any
 from minimr.columns import find_column
 from minimr.errors import brief
 from minimr.formats.layout import Layout
-from minimr.formats.spellings import COMMA, DAY_FIRST, MONTH_FIRST, POINT, parse_date, parse_number
+from minimr.formats.spellings import (
+    COMMA,
+    DAY_FIRST,
+    EITHER_MARK,
+    EITHER_ORDER,
+    MONTH_FIRST,
+    POINT,
+    parse_date,
+    parse_number,
+)
 
 Faults = dict[int, str]  # By position, why a record cannot be read.
 
 _MOST_KNOWN = 2000
+_COMMAS = (COMMA, EITHER_MARK)  # Under these, Python would misread 1.234.
 _PLAIN: dict[str, Callable[[str], Any]] = {
     "int": int,
     "float": float,
@@ -34,7 +44,8 @@ class Converter:
         self._kind = dict(layout.types)[name]
         self._missing = frozenset(layout.missing)
         self._nulls = self._missing | {""}
-        self._spelling = _spelling(name, layout)
+        self._declared = _declared(name, layout)
+        self._spelling = self._declared or _spelling(name, layout)
         self._known: dict[str, Decimal | None] = {}
 
     def texts(self, column: Sequence[str], faults: Faults) -> Sequence[Any]:
@@ -55,8 +66,7 @@ class Converter:
 
     def _parsed(self, column: Sequence[str], faults: Faults) -> Sequence[Any]:
         nulls = self._nulls
-        # With decimal commas, Python would misread 1.234.
-        if self._spelling != COMMA or "." not in "".join(column):
+        if self._spelling not in _COMMAS or "." not in "".join(column):
             plain = _PLAIN[self._kind]
             if not self._missing or self._missing.isdisjoint(column):
                 with suppress(ValueError, ArithmeticError):
@@ -95,12 +105,12 @@ class Converter:
             return None if text in self._nulls else text
         if text in self._nulls or text.strip() in self._nulls:
             return None
-        if spelling != COMMA or "." not in text:
+        if spelling not in _COMMAS or "." not in text:
             with suppress(ValueError, ArithmeticError):
                 return _PLAIN[self._kind](text)
         try:
             if self._kind == "date":
-                return parse_date(text.strip(), spelling)
+                return parse_date(text.strip(), spelling, bool(self._declared))
             return parse_number(text.strip(), self._kind, spelling)
         except ValueError as error:
             faults.setdefault(position, self._cause(text, str(error)))
@@ -115,13 +125,33 @@ class Converter:
         )
 
 
+def _choices(name: str, layout: Layout) -> tuple[str, ...]:
+    is_date = dict(layout.types)[name] == "date"
+    return (DAY_FIRST, MONTH_FIRST, EITHER_ORDER) if is_date else (POINT, COMMA, EITHER_MARK)
+
+
+def _declared(name: str, layout: Layout) -> str | None:
+    names = layout.columns or (name,)
+    for column, spelling in reversed(layout.declared):
+        if spelling in _choices(name, layout) and (
+            column is None or find_column(column, names) == names.index(name)
+        ):
+            return spelling
+    return None
+
+
 def _spelling(name: str, layout: Layout) -> str | None:
-    """The column's own, or else the one that the other typed columns agree on."""
+    """The column's own. Failing that, other date columns settle an order, but other numbers only raise doubt."""
     types, proven = dict(layout.types), dict(layout.spellings)
-    names = tuple(proven)
+    names, choices = tuple(proven), _choices(name, layout)
     spellings = {typed: proven[names[at]] for typed in types if (at := find_column(typed, names)) is not None}
-    choices = {DAY_FIRST, MONTH_FIRST} if types[name] == "date" else {POINT, COMMA}
     if spellings.get(name) in choices:
         return spellings[name]
-    others = {spellings.get(other) for other, kind in types.items() if kind != "str"} & choices
+    if types[name] != "date":
+        return EITHER_MARK if has_decimal_commas(layout) else None
+    others = {spellings.get(other) for other, kind in types.items() if kind == "date"} & set(choices)
     return others.pop() if len(others) == 1 else None
+
+
+def has_decimal_commas(layout: Layout) -> bool:
+    return any(spelling in _COMMAS for _, spelling in layout.spellings)

@@ -159,7 +159,7 @@ class TableParser:
             return fields
         advice = "Check `columns` and `delimiter`."
         if layout.start > layout.top:
-            advice = "If the first line is not the header, set `skip_rows`."
+            advice = "If the first line is not the header, set `skip_rows`. Else check `delimiter`."
         if count > width and layout.quoted:
             advice = f"A field that holds {layout.delimiter!r} needs quotes. {advice}"
         found = "1 field" if count == 1 else f"{count} fields" if count < width + 1000 else "too many fields"

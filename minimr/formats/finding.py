@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from minimr.errors import InvalidJob
-from minimr.formats.run_records import RunRecords
+from minimr.formats.run_records import RunRecords, check_parts
 
 _HIDDEN = ("_", ".")
 
@@ -62,6 +62,7 @@ def _files_in(path: str, above: tuple[str, ...]) -> Iterator[str]:
             names = os.listdir(path)
         except OSError as error:
             raise InvalidJob(f"Cannot list the folder {path}: {error.strerror}.") from None
+        check_parts(path, names)
         for name in names:
             if not name.startswith(_HIDDEN):
                 yield from _files_in(os.path.join(path, name), (*above, real))

@@ -6,30 +6,37 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from minimr.columns import find_column
-from minimr.errors import InvalidJob, JobFailed, suggestion
+from minimr.columns import find_column, header_hint
+from minimr.errors import InvalidJob, suggestion
 from minimr.formats.cutting import chunks
 from minimr.formats.delimited import TableParser, parse_tuples
-from minimr.formats.dialect import Head, header_fields, sample_rows, table_layout
-from minimr.formats.extensions import format_of_file
+from minimr.formats.dialect import header_fields, table_layout
+from minimr.formats.extensions import compression_of, format_of_file
 from minimr.formats.layout import BLOCK, DELIMITERS, Layout
 from minimr.formats.lines import count_lines
 from minimr.formats.options import ReadOptions
-from minimr.formats.spellings import spelling_of
-from minimr.formats.streams import open_whole, wrong_encoding
+from minimr.formats.run_records import RunRecords
+from minimr.formats.sample import Head, sample_rows
+from minimr.formats.signatures import check_signature
+from minimr.formats.spellings import DECLARED, spelling_of
+from minimr.formats.streams import open_whole
 from minimr.record import OutputRecord
 
 _NEEDLESS_KEYS = {
-    "text": ("columns", "delimiter", "types", "missing"),
-    "jsonl": ("columns", "delimiter"),
-    "parquet": ("columns", "delimiter", "encoding", "skip_rows"),
+    "text": ("columns", "delimiter", "types", "missing", "header", "decimal", "date_order"),
+    "jsonl": ("columns", "delimiter", "header"),
+    "parquet": ("columns", "delimiter", "encoding", "skip_rows", "header"),
 }
 
 
-def layout_of(path: str, options: ReadOptions, output: OutputRecord | None, any_type: bool = False) -> Layout:
-    """`output` is set if minimr wrote the file. With `any_type`, other `types` may be applied later."""
+def layout_of(path: str, options: ReadOptions, records: RunRecords, any_type: bool = False) -> Layout:
+    """With `any_type`, other `types` may be applied later."""
+    output = records.output_of(path)
     named = output["format"] if output else format_of_file(path)
     if named in (None, "text") and (options.columns or options.delimiter or options.types):
+        unpacked = os.path.splitext(path)[0] if compression_of(path) else path
+        if unpacked.lower().endswith(".json") and not options.format:
+            raise InvalidJob(f"{path} needs a `format`. If each line is a JSON value, set `format: jsonl`.")
         named = "csv"
     format = options.format or named or "text"
     output = output if output and output["format"] == format else None
@@ -43,14 +50,19 @@ def layout_of(path: str, options: ReadOptions, output: OutputRecord | None, any_
 
         return with_types(parquet_layout(path, options, output), options)
     _check_delimiter(options.delimiter or "", layout)
+    if not output:
+        check_signature(path, layout.encoding, bool(options.encoding))
     layout = layout._replace(max_record_size=options.max_record_size)
     typed = any_type or options.types
     head = _head(path, layout, options.skip_rows, BLOCK if format in DELIMITERS or typed else 1)
     layout = layout._replace(top=head.offset, start=head.offset)
+    unstated = options.header is None and not options.skip_rows
+    if layout.quoted and unstated and not output and records.starts_with_record(path):
+        options = options._replace(header=False)
     if format in DELIMITERS:
         layout = _own_table(head, layout, options, output) if output else table_layout(head, layout, options)
     if typed:
-        layout = layout._replace(spellings=_spellings(head, layout, None if any_type else options))
+        layout = layout._replace(spellings=_spellings(head, layout, options, any_type))
     return with_types(layout, options)
 
 
@@ -76,20 +88,33 @@ def _check_delimiter(delimiter: str, layout: Layout) -> None:
 
 
 def with_types(layout: Layout, options: ReadOptions) -> Layout:
-    """Takes `missing`, the size limit, and those of the `types` that name one of the layout's columns."""
+    """Takes the keys about values, and the size limit. Of `types`, only those that name a column here."""
     types = dict(options.types or {})
     if layout.format != "jsonl":
         names = layout.columns or ()
         types = {
             names[at]: kind for name, kind in types.items() if (at := find_column(name, names)) is not None
         }
+    declared = list(layout.declared)
+    for stated in (options.decimal, options.date_order):
+        pairs = [(None, stated)] if isinstance(stated, str) else (stated or {}).items()
+        declared += [(name, DECLARED[value]) for name, value in pairs]
     return layout._replace(
-        types=tuple(types.items()), missing=tuple(options.missing), max_record_size=options.max_record_size
+        types=tuple(types.items()),
+        missing=tuple(options.missing),
+        declared=tuple(declared),
+        max_record_size=options.max_record_size,
     )
 
 
-def check_types(names: Iterable[str], layouts: Sequence[tuple[str, Layout]]) -> None:
-    """Refuses a key of `types` that is a column in none of the files."""
+def check_names(options: ReadOptions, layouts: Sequence[tuple[str, Layout]]) -> None:
+    """Refuses a name in `types`, `decimal` or `date_order` that is a column in none of the files."""
+    for key in ("types", "decimal", "date_order"):
+        if not isinstance(names := getattr(options, key) or (), str):
+            _check_names(key, names, layouts)
+
+
+def _check_names(key: str, names: Iterable[str], layouts: Sequence[tuple[str, Layout]]) -> None:
     for name in names:
         known: dict[str, None] = {}
         for path, layout in layouts:
@@ -100,23 +125,21 @@ def check_types(names: Iterable[str], layouts: Sequence[tuple[str, Layout]]) -> 
                 if not head.complete:
                     break  # The column may come later.
             elif columns is None:
-                raise InvalidJob(f"`types` needs named columns, and {path} has none. Set `columns`.")
+                raise InvalidJob(f"`{key}` needs named columns, and {path} has none. Set `columns`.")
             if find_column(name, columns) is not None:
                 break
             known |= dict.fromkeys(columns)
         else:
             if known:
-                raise InvalidJob(
-                    f"`types` names {name!r}, but {layouts[0][0]} has no such column.{suggestion(name, known)}"
-                )
+                path, layout = layouts[0]
+                hint = suggestion(name, known) + (header_hint(name, known) if layout.quoted else "")
+                raise InvalidJob(f"`{key}` names {name!r}, but {path} has no such column.{hint}")
 
 
 def _head(path: str, layout: Layout, skip_rows: int, size: int) -> Head:
     """At least `size` bytes of lines, if there are so many."""
     with open_whole(path, layout) as stream:
         first = stream.read(4)
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and layout.encoding == "utf-8":
-        raise JobFailed(f"{path}, line 1: {wrong_encoding(layout.encoding)}")
     marked = first.startswith(codecs.BOM_UTF8) and layout.codec == "utf-8" and not layout.verbatim
     head = Head(path, len(codecs.BOM_UTF8) if marked else 0, 1, b"", False)
     if size == 1 and not skip_rows:
@@ -138,7 +161,7 @@ def _own_table(head: Head, layout: Layout, options: ReadOptions, output: OutputR
         delimiter=options.delimiter or DELIMITERS[layout.format], spare=int(layout.format == "tbl")
     )
     columns = tuple(output["columns"]) if output["columns"] else None
-    if output["header"] and not options.skip_rows:
+    if (output["header"] and not options.skip_rows) if options.header is None else options.header:
         for header in sample_rows(head, layout, 1):
             columns = tuple(header_fields(head, layout, header))
             layout = layout._replace(start=head.offset + header.record.end)
@@ -159,22 +182,26 @@ def _json_columns(head: Head, layout: Layout) -> dict[str, list[Any]]:
     return columns
 
 
-def _spellings(head: Head, layout: Layout, options: ReadOptions | None) -> tuple[tuple[str, str], ...]:
-    """Of the typed columns, or without `options`, of all. Columns without names go by their positions."""
-    typed = dict(with_types(layout, options).types) if options else None
+def _spellings(
+    head: Head, layout: Layout, options: ReadOptions, any_type: bool
+) -> tuple[tuple[str, str], ...]:
+    """Of the typed columns, or with `any_type`, of all. Columns without names go by their positions."""
+    typed = tuple(dict(with_types(layout, options).types))
     data = head.data[layout.start - head.offset :]
     columns: Iterable[tuple[str, Sequence[Any]]] = ()
     if layout.format == "jsonl":
         columns = _json_columns(head, layout).items()
     elif data and layout.columns:
-        names = list(layout.columns if typed is None else typed)
+        commas = b'"' in data if layout.delimiter == "," else b"," in data
+        names = layout.columns if any_type or commas else typed
         columns = zip(names, TableParser(layout, names, head.path)(data).data)
     elif data and layout.delimiter:
         fields = zip_longest(*parse_tuples(layout, data).data[:1000])
         columns = ((str(position), column) for position, column in enumerate(fields))
-    found = {
-        name: spelling_of({value for value in values if isinstance(value, str) and len(value) < 50})
-        for name, values in columns
-        if typed is None or find_column(name, tuple(typed)) is not None
-    }
+    found = {}
+    for name, values in columns:
+        # Of the other columns, only decimal commas matter: they raise doubt about 1.234.
+        needed = "" if any_type or find_column(name, typed) is not None else ","
+        texts = {value for value in values if isinstance(value, str) and needed in value and len(value) < 50}
+        found[name] = spelling_of(text for text in texts if text.strip() not in options.missing)
     return tuple((name, spelling) for name, spelling in found.items() if spelling)

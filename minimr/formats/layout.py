@@ -26,6 +26,8 @@ class Layout(NamedTuple):
     types: tuple[tuple[str, str], ...] = ()
     missing: tuple[str, ...] = ()
     spellings: tuple[tuple[str, str], ...] = ()  # By column, what its first values prove: see `spelling_of`.
+    # What `decimal` and `date_order` say, for one column or for None, meaning all. The last that fits wins.
+    declared: tuple[tuple[str | None, str], ...] = ()
     order: tuple[str, ...] | None = None  # The columns as records have them, if not in the file's order.
     max_record_size: int = ReadOptions().max_record_size
 

@@ -13,3 +13,6 @@ class ReadOptions(NamedTuple):
     encoding: str | None = None
     skip_rows: int = 0
     max_record_size: int = 64_000_000
+    header: bool | None = None
+    decimal: str | Mapping[str, str] | None = None
+    date_order: str | Mapping[str, str] | None = None

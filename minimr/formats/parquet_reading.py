@@ -89,12 +89,39 @@ def read_row_group(
                 part, table = table.slice(0, rows - first), table.slice(rows - first)
                 done += part.num_rows
                 if base + block >= blocks.start:
-                    columns = {names[at]: part.column(stored[at]).to_pylist() for at in needed}
+                    columns = {
+                        names[at]: _values(part.column(stored[at]), names[at], path, layout) for at in needed
+                    }
                     place = Place(base + block, first, min(rows, group.num_rows - block * rows), blocks.stop)
                     asked = [names[at] for at in given]
                     yield from _records(
                         columns, part.num_rows, asked, wanted is not None, place, path, layout
                     )
+
+
+def _values(column: Any, name: str, path: str, layout: Layout) -> list[Any]:
+    """Python's times end at microseconds, and pyarrow would turn to pandas for more."""
+    arrow, kind = import_pyarrow(), column.type
+    advice = "Save it in microseconds."
+    try:
+        if getattr(kind, "unit", None) == "ns":
+            advice = "List it under `types` as `str`, or as `int` for a count of nanoseconds."
+            if exact := {"str": "string", "int": "int64"}.get(dict(layout.types).get(name, "")):
+                column = column.cast(exact)
+            elif arrow.types.is_timestamp(kind):
+                column = column.cast(arrow.timestamp("us", kind.tz))
+            else:
+                column = column.cast(
+                    arrow.time64("us") if arrow.types.is_time(kind) else arrow.duration("us")
+                )
+        values: list[Any] = column.to_pylist()
+    except ValueError as error:
+        if "would lose data" not in str(error) and "nanosecond" not in str(error).lower():
+            raise
+        raise JobFailed(
+            f"{path}: Column {name!r} has nanoseconds, which Python's times cannot hold. {advice}"
+        ) from None
+    return values
 
 
 def _records(

@@ -88,8 +88,6 @@ def join_parts(parts: Sequence[Part], format: str, path: str) -> None:
     """Writes the parts as the one file `path`, compressed if its extension says so."""
     columns = None if format == "jsonl" else _common_columns(parts, format)
     compression = compression_of(path)
-    if format == "parquet" and compression:
-        raise JobFailed(f"Parquet is compressed inside, so {os.path.basename(path)} must end in .parquet.")
     with _created(path, compression) as target:
         if format == "parquet":
             from minimr.formats.parquet_writing import common_schema, copy_tables

@@ -2,9 +2,40 @@
 
 import os
 import re
+from collections.abc import Iterator
 
-from minimr.formats.extensions import FORMATS, extension_of, format_of_file
+from minimr.errors import InvalidJob
+from minimr.formats.extensions import FORMATS, compression_of, format_of_file
+from minimr.formats.layout import Layout
+from minimr.formats.streams import open_whole
 from minimr.record import BAD_RECORDS_NAME, RECORD_NAME, REPORT_NAME, OutputRecord, beside
+
+_CHECKED_BYTES = 64 * 1024
+
+
+def fingerprint(path: str) -> list[int]:
+    """Cheap, and enough to tell an output from another file of its name, or from itself saved again."""
+    from zlib import crc32
+
+    with open_whole(path, Layout("text")) as stream:
+        first = stream.read(_CHECKED_BYTES)
+    # These outlast a byte-order mark, other delimiters and other quotes.
+    letters = re.sub(rb"\W", b"", re.split(rb"[\r\n]", first, maxsplit=1)[0])
+    return [os.path.getsize(path), crc32(first), crc32(letters)]
+
+
+def _unpacked_name(name: str) -> str:
+    return os.path.splitext(name)[0] if compression_of(name) else name
+
+
+def check_parts(folder: str, names: list[str]) -> None:
+    """Refuses an output folder, with these names in it, that has lost a part."""
+    for output in outputs_in(os.path.join(folder, RECORD_NAME))[:1] if RECORD_NAME in names else ():
+        if lost := sorted(output["files"].keys() - {*names, *map(_unpacked_name, names)}):
+            raise InvalidJob(
+                f"The output {folder} lacks {lost[0]}, which its run record lists. "
+                f"To read the parts that are left, use the glob {os.path.join(folder, '*')!r}."
+            )
 
 
 class RunRecords:
@@ -14,21 +45,36 @@ class RunRecords:
         self._outputs: dict[str, list[OutputRecord]] = {}
 
     def output_of(self, path: str) -> OutputRecord | None:
-        for place in dict.fromkeys((path, os.path.realpath(path))):
-            folder, name = os.path.split(place)
-            if part := re.fullmatch(r"part-\d+(?:-\d+)*\.(\w+)(?:\.gz|\.bz2|\.xz)?", name):
-                for output in self._load(os.path.join(folder, RECORD_NAME)):
-                    if part[1] == extension_of(output["format"]):
-                        return output
-            outputs = self._load(beside(place, RECORD_NAME)) if format_of_file(name) else []
-            # The file may have been renamed with its record, or compressed.
-            if alike := [
-                output for output in outputs if format_of_file(output["path"]) == format_of_file(name)
-            ]:
-                return next(
-                    (output for output in alike if os.path.basename(output["path"]) == name), alike[0]
-                )
+        """None unless the file is as minimr wrote it."""
+        for output, name, now in self._candidates(path):
+            written = output["files"][name]
+            # A file that has been compressed or unpacked since has another size.
+            if written == now or (compression_of(path) != compression_of(name) and written[1:] == now[1:]):
+                return output
         return None
+
+    def starts_with_record(self, path: str) -> bool:
+        """Whether this is an output without a header that was edited or saved again, and got none then."""
+        return any(
+            name == os.path.basename(path) and not output["header"] and output["files"][name][2:] == now[2:]
+            for output, name, now in self._candidates(path)
+        )
+
+    def _candidates(self, path: str) -> Iterator[tuple[OutputRecord, str, list[int]]]:
+        """The written files that this one may be, by record and name, with its own fingerprint."""
+        for place in dict.fromkeys((path, os.path.realpath(path))):
+            folder, own = os.path.split(place)
+            part = _unpacked_name(own)
+            in_folder = self._load(os.path.join(folder, RECORD_NAME)) if part.startswith("part-") else []
+            found = [(output, part) for output in in_folder if part in output["files"]]
+            if format := format_of_file(own):
+                # The file may have been renamed with its record, or compressed.
+                outputs = self._load(beside(place, RECORD_NAME))
+                for output in sorted(outputs, key=lambda output: own not in output["files"]):
+                    found += [(output, name) for name in output["files"] if format_of_file(name) == format]
+            if found:
+                now = fingerprint(path)
+                yield from ((output, name, now) for output, name in found)
 
     def is_companion(self, path: str) -> bool:
         """Whether this is the record, the report or the bad records of a one-file output."""
@@ -54,6 +100,9 @@ def outputs_in(record_path: str) -> list[OutputRecord]:
             record = json.load(file)
         outputs: list[OutputRecord] = [record["output"], *record.get("siblings", ())]
         needed = {"path", "format", "columns", "header"}
-        return [output for output in outputs if output.keys() >= needed and output["format"] in FORMATS]
+        outputs = [output for output in outputs if output.keys() >= needed and output["format"] in FORMATS]
+        for output in outputs:
+            output["files"] = {name: list(written) for name, written in output.get("files", {}).items()}
+        return outputs
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return []

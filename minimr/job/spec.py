@@ -39,6 +39,9 @@ class Source(Spec):
     delimiter: str | None = None
     encoding: str | None = None
     skip_rows: Count = 0
+    header: bool | None = None
+    decimal: Literal[".", ","] | dict[str, Literal[".", ","]] | None = None
+    date_order: Literal["dmy", "mdy"] | dict[str, Literal["dmy", "mdy"]] | None = None
     where: Function | None = None
 
     def __post_init__(self) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from minimr.errors import InvalidJob, JobFailed, MinimrError
-from minimr.formats.run_records import outputs_in
+from minimr.formats.extensions import compression_of
+from minimr.formats.run_records import fingerprint, outputs_in
 from minimr.formats.writers import Part, align_parts, extension_of, format_of_file, join_parts
 from minimr.record import BAD_RECORDS_NAME, RECORD_NAME, SUCCESS_NAME, OutputRecord, beside
 from minimr.runtime.output.disk import sync
@@ -21,6 +22,10 @@ class Publisher:
     def __init__(self, target: Target, format: str | None) -> None:
         self.target = target
         self.format = format or format_of_file(target.shown) or "tsv"
+        if self.format == "parquet" and target.one_file and compression_of(target.shown):
+            raise InvalidJob(
+                f"Parquet is compressed inside, so the output {target.shown} must end in .parquet."
+            )
         self._staging = Staging(target)
         # Named afresh by each run, in case a dead run's worker is still writing.
         self.workspace = os.path.join(self._staging.path, os.urandom(6).hex())
@@ -52,12 +57,16 @@ class Publisher:
             if self.target.one_file:
                 whole = os.path.join(self.workspace, os.path.basename(self.target.path))
                 join_parts(parts, self.format, whole)
+                files = {os.path.basename(whole): fingerprint(whole)}
                 _move(whole, new, mode)
             else:
                 parts = align_parts(parts, self.format)
                 os.mkdir(new)
+                files = {}
                 for number, part in enumerate(parts):
-                    _move(part.path, os.path.join(new, f"part-{number:05}.{extension_of(self.format)}"), mode)
+                    name = f"part-{number:05}.{extension_of(self.format)}"
+                    _move(part.path, os.path.join(new, name), mode)
+                    files[name] = fingerprint(os.path.join(new, name))
         columns = list(dict.fromkeys(name for part in parts for name in part.columns or ())) or None
         return OutputRecord(
             path=self.target.shown,
@@ -65,6 +74,7 @@ class Publisher:
             columns=columns,
             header=any(part.header for part in parts),
             records=sum(part.records for part in parts),
+            files=files,
         )
 
     def siblings(self, same_run: Iterable[OutputRecord]) -> list[OutputRecord]:
