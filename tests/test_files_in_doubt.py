@@ -94,6 +94,7 @@ def test_date_order():
     [
         "1,2,3\n4,5,6\n",
         "1,2,3\n",
+        "007,a,b\n123,c,d\n",
         "2024-01-01,ann,3.5\n2024-01-02,bob,4\n",
         "2B,410,AER\n2B,411,ASF\n",
         "ann,1990,NA\nbob,1985,3\n",
@@ -119,6 +120,7 @@ def test_a_first_row_that_is_data(text):
         "country,2020-01-01,2020-01-02\nUK,1,2",
         "name,0.25,0.5,0.75\nx,1,2,4",
         "id,404\n1,2",
+        "0123,v\n7,x",
         "name,city\n\nann,Leeds\nbob,York",
         "# id,name\n1,ann\n2,bob",
         "k,v\na,1\n\nb,none yet\nc,2",

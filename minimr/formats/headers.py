@@ -145,7 +145,13 @@ def _data_in_first_row(rows: list[SampleRow], missing: Sequence[str]) -> str | N
     kinds = {at: kind for at in _positions(first) if (kind := kind_of(_cell(first, at))) != "text"}
     alike = []
     for position, kind in kinds.items():
-        others = _kinds(below, position, missing)
+        cell, others = _cell(first, position), _kinds(below, position, missing)
+        if (
+            below
+            and re.fullmatch(r"0\d+", cell)
+            and all(len(_cell(row, position)) != len(cell) for row in below)
+        ):
+            continue  # Codes that are padded with zeros have one length.
         if 2 * others.count(kind) > len(others) or (not below and 0 in kinds):
             alike.append(position)
     if not alike or _named_values(rows, missing):
