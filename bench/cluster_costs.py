@@ -13,6 +13,7 @@ from measure import print_table
 import minimr
 from minimr.flow.stages import Sizing
 from minimr.shuffle.budget import Budget
+from minimr.shuffle.index import Index
 from minimr.shuffle.runs import Run
 from minimr.shuffle.shipping import ship
 
@@ -79,7 +80,7 @@ def _each(work: Any, items: int) -> float:
 def measure_costs(engine: minimr.Engine, hosts: Hosts) -> Costs:
     (small_seconds, small_cpu), (_, full_cpu) = _visit_cost(engine, 62), _visit_cost(engine, CHUNK_ROWS)
     index = pickle.dumps([(0, str(n), str(n + 1), n, n, (n, n), (n, n)) for n in range(500)])
-    runs = [Run(n, (n, n), n, n, n, 1.0, False) for n in range(5000)]
+    runs = [Run(n, Index((n, n), False, n, n), n, n, 1.0, False) for n in range(5000)]
     return Costs(
         *_task_costs(engine, hosts),
         fetch=small_seconds / 2,

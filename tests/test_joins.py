@@ -70,7 +70,11 @@ def check_random_join(engine, seed):
         partitioner = rng.choice([*PARTITIONERS, "auto", *[CutAnywhere(seed)] * 3])
         settings |= {"partitioner": partitioner, "reducers": rng.choice([1, 2, 7])}
         keys["sort"] = partitioner not in ("hash", "greedy") and rng.random() < 0.4
-    result = engine.run(join_job(left, right, how, **keys), **settings)
+    join = join_job(left, right, how).document.keys["join"]
+    if seed % 5 == 0:
+        join["left"]["where"] = join["right"]["where"] = lambda row: minimr.increment("filtered") or True
+    result = engine.run(minimr.Job(join=join, **keys), **settings)
+    assert result.counters.get("filtered", 0) == (0 if seed % 5 else len(left) + len(right))
     assert as_tuples(result, how) == sqlite_join(left, right, how), seed
     if keys.get("sort"):
         order = [row["k"] for row in result if row["k"] is not None]
@@ -217,3 +221,24 @@ def test_fields_of_any_type_and_text_come_through_a_join(engine):
     for settings in ({"split_size": 1}, {"split_size": 1, "reducers": 2}, {"reducers": 2}):
         found = sorted(engine.run(join_job(left, right), **settings), key=lambda row: row["k"])
         assert found == [one | other for one, other in zip(left, right)]
+
+
+@pytest.mark.parametrize("settings", [{}, {"reducers": 1}, {"reducers": 4}])
+def test_joined_rows_share_no_mutable_field(engine, settings):
+    def tag(row):
+        row["tags"].append(row["a"])
+        yield row["tags"]
+
+    job = join_job(rows("a", [1] * 4), [{"k": 1, "tags": []}], map=tag)
+    assert sorted(engine.run(job, **settings)) == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize("emptying", [{"map": lambda row: None}, {"limit": 0}])
+def test_the_columns_of_a_step_without_records_are_none(inline, emptying):
+    empty = {"name": "empty", "input": minimr.records(rows("b", [1])), **emptying}
+    sides = {
+        "left": {"path": minimr.records(rows("a", [1])), "key": "k"},
+        "right": {"path": "step:empty", "key": "k"},
+    }
+    join = {"join": sides | {"how": "left"}, "map": lambda row: [(row["A"], row["b"])]}
+    assert list(inline.run(minimr.Job(steps=[empty, join]))) == [(0, None)]

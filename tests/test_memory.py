@@ -50,16 +50,29 @@ JOBS = {
 }
 
 
+def traced(engine, job, **settings):
+    tracemalloc.start()
+    try:
+        return engine.run(job, memory=MEMORY, **settings), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("name", JOBS)
 def test_data_beyond_the_budget_goes_through_the_disk(inline, tmp_path, name):
     job = minimr.Job(**JOBS[name], output=tmp_path / "out")
-    tracemalloc.start()
-    try:
-        result = inline.run(job, memory=MEMORY)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    result, peak = traced(inline, job)
     assert any(task["bytes_spilled"] for task in tasks_of(result))
+    assert peak < MEMORY
+
+
+@pytest.mark.parametrize("settings", [{}, {"reducers": 2}])
+@pytest.mark.parametrize("how", ["left", "right"])
+def test_a_wide_row_with_many_partners_is_written_a_few_at_a_time(inline, tmp_path, how, settings):
+    wide = [{"k": str(n), "text": "x" * (50_000 if n == 7 else 1)} for n in range(500)]
+    job = join_job(wide, [{"k": "7", "n": str(n)} for n in range(400)], how, output=tmp_path / "out")
+    result, peak = traced(inline, job, **settings)
+    assert result.record["output"]["records"] == (899 if how == "left" else 400)
     assert peak < MEMORY
 
 

@@ -54,12 +54,12 @@ def test_an_output_that_is_or_holds_an_input(inline, tmp_path, refused):
 def test_an_output_that_links_to_an_input(inline, tmp_path, refused, link):
     inline.run(numbers(tmp_path / "out"))
     link(tmp_path / "in.txt", tmp_path / "alias.txt")
-    link(tmp_path / "out/part-00000.tsv", tmp_path / "part.tsv")
+    link(tmp_path / "out/part-00000.tsv", tmp_path / "part.txt")
     (tmp_path / "shortcut").symlink_to("out")
     refused("alias.txt", "the input")
     refused("in.txt", "the input", input="alias.txt")
-    refused("out", "the input", input="part.tsv")
-    refused("shortcut", "the input", input="part.tsv")
+    refused("out", "the input", input="part.txt")
+    refused("shortcut", "the input", input="part.txt")
 
 
 @pytest.mark.parametrize("name", ["notes.txt", ".hidden", "part-00000.bak", "part-00009.tsv/inner"])

@@ -115,3 +115,29 @@ def test_hot_keys_are_counted_exactly_though_the_maps_combine_them(inline, parti
     hot_keys = result.record["steps"][0]["hot_keys"]
     assert [hot["records"] for hot in hot_keys] == [keys.count(int(hot["key"])) for hot in hot_keys]
     assert len(hot_keys) == 10
+
+
+def test_a_key_that_leads_no_split_is_still_found(inline):
+    def pairs(split):
+        return [("hot", 1)] * 20 + [(f"{split}-{n % 30}", 1) for n in range(990)]
+
+    result = inline.run(minimr.Job(input=minimr.records(range(20)), map=pairs, reduce=sum), split_size=1)
+    hottest = result.record["steps"][0]["hot_keys"][0]
+    assert (hottest["key"], hottest["records"]) == ("'hot'", 400)
+
+
+@pytest.mark.parametrize("place", ["map", "where"])
+def test_a_stretch_that_turns_slow_in_a_joins_map_is_taken_over(processes, tmp_path, place):
+    wait = waiting_for_help(tmp_path / "callers")
+
+    def slow_at_the_end(row):
+        return (row["k"] >= 900 and wait()) or [row["k"]]
+
+    left, right = ({"path": minimr.records({"k": n} for n in range(1000)), "key": "k"} for _ in range(2))
+    keys = {"map": slow_at_the_end} if place == "map" else {}
+    job = minimr.Job(
+        join={"left": left | ({} if keys else {"where": slow_at_the_end}), "right": right}, **keys
+    )
+    result = processes.run(job)
+    assert (len(list(result)), result.counters) == (1000, {"calls": 100})
+    assert len(os.listdir(tmp_path / "callers")) == 2

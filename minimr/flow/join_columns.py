@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from minimr.columns import find_column, folded
+from minimr.columns import find_column, folded, header_hint
 from minimr.errors import InvalidJob, suggestion
 from minimr.job.spec import Join, JoinSide
 from minimr.tasks.calls import Function
@@ -44,7 +44,8 @@ def lay_out(join: Join, found: Sequence[Columns]) -> tuple[list[Side], Joining]:
     positions = tuple(
         (_at(left, needed[LEFT]), _at(right, needed[RIGHT])) for left, right in origins.values()
     )
-    return sides, Joining(join.how, tuple(origins), positions, (len(needed[LEFT]), len(needed[RIGHT])))
+    widths = len(needed[LEFT]), len(needed[RIGHT])
+    return sides, Joining(join.how, tuple(origins), positions, widths, not (join.select or all(found)))
 
 
 def _at(name: str | None, names: Columns) -> int | None:
@@ -61,7 +62,8 @@ def _key(spec: JoinSide, columns: Columns, side: str) -> Columns | Function:
 def _spelled(name: str, columns: Columns, owner: str) -> str:
     position = find_column(name, columns)
     if position is None:
-        raise InvalidJob(f"{owner} has no column {name!r}.{suggestion(name, map(str, columns))}")
+        advice = suggestion(name, map(str, columns)) + header_hint(name, columns)
+        raise InvalidJob(f"{owner} has no column {name!r}.{advice}")
     return columns[position]
 
 

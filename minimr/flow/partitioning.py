@@ -71,9 +71,9 @@ class Shuffling:
         if reducers == 1 or not records:
             return []
         # Each load holds a key, as an index entry does, so long keys leave room for fewer.
-        entry = max(run.index_memory / run.chunks for runs in sides for run in runs)
+        entry = max(run.contents.memory / run.contents.chunks for runs in sides for run in runs)
         affordable = max(self.scope.sizing.budget.indexes, 1_000_000) / entry
-        loads = int(max(min(_LOADS_PER_REDUCER * reducers, _MOST_LOADS, affordable), 8 * reducers))
+        loads = int(max(min(_LOADS_PER_REDUCER * reducers, _MOST_LOADS, affordable), 2 * reducers))
         parts = min(self.scope.sizing.workers, 1 + records // 20_000)
         tasks = [
             Assignment(SurveyTask(Stretch(sides, low, high), how, cuttable, records, loads))
@@ -158,6 +158,8 @@ def cut_keys(plan: RangePlan) -> list[Key]:
 
 def _rough_cuts(maps: Sequence[Done], parts: int) -> list[Cut]:
     posts = [post for done in maps for outcome in done.outcomes for post in outcome.fence]
+    if not posts:
+        return []
     posts.sort(key=lambda post: rank(post[0]))
     totals = list(accumulate(rows for _, rows in posts))
     keys = [posts[bisect_left(totals, totals[-1] * part / parts)][0] for part in range(1, parts)]

@@ -1,6 +1,7 @@
 """The stages of a step from its shuffle to its reducers."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 from minimr.flow.hot_keys import HotKeys
@@ -14,7 +15,7 @@ from minimr.shuffle.runs import Run
 from minimr.shuffle.slices import Stretch
 from minimr.tasks.aggregates import BUILT_IN, Aggregate, Combiner
 from minimr.tasks.calls import Function
-from minimr.tasks.ordering import as_key
+from minimr.tasks.ordering import as_key, key_by
 from minimr.tasks.reduce import CombineTask, ReduceTask
 from minimr.tasks.sinks import Destination, Shuffle
 
@@ -33,7 +34,7 @@ class Reducing:
         self._in_order = step.sort
         self._value_order: Function | None = None
         if step.sort_values and step.sort_values.wanted:
-            self._value_order = step.sort_values.call or as_key
+            self._value_order = partial(key_by, step.sort_values.call) if step.sort_values.call else as_key
         self._aggregate: Aggregate | None = Combiner(step.combine.call) if step.combine else None
         self._reducer: Function | Aggregate
         if step.reduce.call:

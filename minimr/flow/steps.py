@@ -1,6 +1,7 @@
 """A whole job's flow: its steps in turn, and where each one's records go."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from minimr.flow.inputs import Input, StepInput, open_source, reading, splits_of
@@ -16,7 +17,7 @@ from minimr.record import StepRecord
 from minimr.shuffle.budget import Budget
 from minimr.tasks.calls import Function
 from minimr.tasks.map import MapTask
-from minimr.tasks.ordering import OrderKey
+from minimr.tasks.ordering import OrderKey, key_by
 from minimr.tasks.reduce import SortTask
 from minimr.tasks.sinks import Destination, Parts, Shuffle
 
@@ -25,7 +26,7 @@ Columns = tuple[str, ...] | None
 
 class Finished(NamedTuple):
     done: Done
-    columns: Columns  # Known only for a join's own rows.
+    columns: Columns  # Known only where no function has made the records.
 
 
 class JobFlow:
@@ -115,7 +116,7 @@ class JobFlow:
                 self._steps[first], inputs, self._shuffling(first, size), may_copy
             ).run(head)
         else:
-            done = yield from self._map(first, inputs[0], head())
+            done = yield from self._map(first, inputs[0], head(inputs[0].columns))
         if reducing:
             done = yield from reducing.run(done, self._before_order(last, None))
         if step.order_by:
@@ -136,7 +137,7 @@ class JobFlow:
         step = self._steps[number]
         if step.order_by:
             terms = step.order_by.value
-            key: Function = terms if callable(terms) else OrderKey(terms)
+            key: Function = partial(key_by, terms) if callable(terms) else OrderKey(terms)
             return Destination(shuffle=Shuffle(order_key=key, top=step.limit))
         if step.limit is not None:
             return Destination(objects=True, limit=step.limit)

@@ -2,6 +2,8 @@
 
 import os
 import re
+import resource
+import sys
 from collections.abc import Iterator
 from math import ceil
 
@@ -49,6 +51,10 @@ def resident_bytes() -> int:
         return psutil.Process().memory_info().rss
     except OSError:
         return 0  # A user's function may hold every descriptor.
+
+
+def peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _memory_limits(root: str) -> Iterator[tuple[int, str]]:

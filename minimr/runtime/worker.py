@@ -15,7 +15,7 @@ from minimr.errors import JobFailed
 from minimr.runtime import messages as m
 from minimr.runtime.executor import Executor
 from minimr.runtime.local_code import LocalCode
-from minimr.runtime.machine import resident_bytes
+from minimr.runtime.machine import peak_resident_bytes, resident_bytes
 from minimr.runtime.pace import Pace
 from minimr.runtime.relay import Relay
 from minimr.shuffle import shipping
@@ -130,7 +130,10 @@ class Worker:
         context = self._executor.context_for(assign)
         self._current = (context, Pace(context.lease))
         self._busy.set()
+        peak = peak_resident_bytes()
         result = self._executor.execute(assign, context)
+        if peak_resident_bytes() > peak:  # Samples miss a short spike.
+            context.outcome.peak_rss = peak_resident_bytes()
         self._note_rss(context)
         self._code.note_imports()
         self._relay.flush()

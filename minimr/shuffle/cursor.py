@@ -10,7 +10,8 @@ from minimr.keys import NanKeys, Rank, rank
 from minimr.plugins import PAST_KEY, Cut
 from minimr.shuffle.blobs import BlobReader
 from minimr.shuffle.codec import unpack
-from minimr.shuffle.runs import Chunk, Run
+from minimr.shuffle.index import Chunk
+from minimr.shuffle.runs import Run
 from minimr.shuffle.table import Table
 
 # A `Cut` in a form that compares: the key's rank, and a row of that key.
@@ -51,8 +52,7 @@ class RunCursor:
         self.keep_last = True
         self._reader = reader
         self._nans = nans
-        index = pickle.loads(reader.read(run.source, [run.index_blob])[0])
-        index = [entry for entry in index if entry[0] == partition]
+        index = run.contents.around(reader, run.source, partition, low[0], high[0])
         start, stop = _overlap([entry[1] for entry in index], [entry[2] for entry in index], low, high, rank)
         self.chunks = list(map(Chunk._make, index[start:stop]))
         self.firsts = [rank(chunk.first) for chunk in self.chunks]

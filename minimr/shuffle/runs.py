@@ -6,35 +6,24 @@ lies either within one chunk or in chunks that hold nothing else.
 
 from bisect import bisect_right
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minimr.keys import Key
-from minimr.shuffle.blobs import Blob, BlobWriter
+from minimr.shuffle.blobs import BlobWriter
 from minimr.shuffle.codec import dumps, pack
+from minimr.shuffle.index import Chunk, Index
 from minimr.shuffle.routing import Routing
 from minimr.shuffle.table import Table
 
 _MOST_ROWS = 2048
 _FENCE_POSTS = 8
-_INDEX_ENTRY = 700
-
-
-class Chunk(NamedTuple):
-    partition: int
-    first: Key
-    last: Key
-    keys: int
-    rows: int
-    key_blob: Blob
-    value_blob: Blob
 
 
 class Run(NamedTuple):
     """All that the master knows of a run. The index stays in the file."""
 
     source: int
-    index_blob: Blob
-    chunks: int
+    contents: Index
     rows: int
     size: int
     row_overhead: float  # Bytes that a row takes in memory beyond its bytes on disk.
@@ -43,10 +32,6 @@ class Run(NamedTuple):
     @property
     def memory(self) -> float:
         return self.size + self.rows * self.row_overhead
-
-    @property
-    def index_memory(self) -> int:
-        return self.index_blob[1] + self.chunks * _INDEX_ENTRY
 
 
 class RunWriter:
@@ -100,8 +85,5 @@ class RunWriter:
     def finish(self, has_nan: bool) -> Run:
         rows = sum(chunk.rows for chunk in self._chunks)
         size = self._file.size - self._start
-        index: list[tuple[Any, ...]] = list(map(tuple, self._chunks))
         overhead = max(self._row_memory - size / max(rows, 1), 16)
-        return Run(
-            self._file.source, self._file.append(dumps(index)), len(index), rows, size, overhead, has_nan
-        )
+        return Run(self._file.source, Index.write(self._chunks, self._file), rows, size, overhead, has_nan)

@@ -35,7 +35,6 @@ class Slice(NamedTuple):
     """Whole keys, in memory: each side's tables in input order."""
 
     sides: list[list[Table]]
-    row_memory: float
 
 
 class LoneKey(NamedTuple):
@@ -148,14 +147,7 @@ class StretchReader:
         low, high = span
         if low[0] == high[0]:
             return self._lone_key(low[0], low[1], high[1])
-        sides: list[list[Table]] = [[] for _ in self.sides]
-        row_memory = 0.0
-        for tables, cursors in zip(sides, self.sides):
-            for cursor in cursors:
-                for chunk, table in cursor.take(low, high):
-                    tables.append(table)
-                    row_memory = max(row_memory, cursor.memory(chunk) / chunk.rows)
-        return Slice(sides, row_memory)
+        return Slice([[table for c in side for _, table in c.take(low, high)] for side in self.sides])
 
     def _lone_key(self, key: Rank, start: int, stop: int) -> LoneKey:
         sides = [[segment for cursor in side for segment in cursor.segments(key)] for side in self.sides]

@@ -16,15 +16,18 @@ def windows(stretch: Stretch, reader: BlobReader, budget: Budget) -> list[Stretc
     """Consecutive stretches, each with a share of the indexes that fits. Only a single key can be larger."""
     runs = [run for side in stretch.sides for run in side]
     # A window has at least one chunk of every run, so a smaller share would only make more of them.
-    share = max(budget.indexes, 2 * sum(run.index_memory / run.chunks for run in runs if run.chunks))
-    if sum(run.index_memory for run in runs) <= share:
+    share = max(
+        budget.indexes,
+        2 * sum(run.contents.memory / run.contents.chunks for run in runs if run.contents.chunks),
+    )
+    if sum(run.contents.memory for run in runs) <= share:
         return [stretch]
     low, high = bound_of(stretch.low, LOWEST), bound_of(stretch.high, HIGHEST)
     samples: list[Key] = []
     passed = 0.0
     for run in runs:
         for chunk in RunCursor(reader, run, stretch.partition, low, high, NanKeys()).chunks:
-            passed += run.index_memory / run.chunks
+            passed += run.contents.memory / run.contents.chunks
             if passed >= share / _SAMPLES_PER_WINDOW:
                 samples.append(chunk.last)
                 passed = 0

@@ -6,6 +6,7 @@ takes many keys at once, so that the common cases need no Python call for each k
 
 from collections.abc import Callable, Sequence
 from itertools import chain
+from math import inf
 from operator import ne
 from typing import Any
 
@@ -109,9 +110,12 @@ def _partly_ordered(values: Sequence[Any]) -> bool:
 
 
 def _comparable(value: Any) -> Any:
+    """Puts NaN above all numbers and sets in key order. What Python cannot compare, it still cannot."""
     if isinstance(value, (tuple, list)):
-        return (*rank(()), *map(_comparable, value))
-    return rank(frozenset(value) if isinstance(value, set) else value)
+        return tuple(map(_comparable, value)), False
+    if isinstance(value, (set, frozenset)):
+        return list(rank(frozenset(value))), False
+    return (inf, True) if value != value else (value, False)
 
 
 class Listing(Aggregate):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 import minimr
-from minimr.columns import MissingColumn
+from minimr.columns import MissingColumn, header_hint
 from minimr.errors import InvalidJob, MinimrError, suggestion
 from minimr.shuffle.blobs import DataLost, Location
 from minimr.tasks.context import Outcome, Task, TaskContext
@@ -78,6 +78,7 @@ def failure_of(error: BaseException, subject: str = "") -> Failure:
     if isinstance(error, MissingColumn):
         name = str(error.args[0])
         message = f"The record has no column {name!r}.{suggestion(name, map(str, error.known))}"
+        message += header_hint(name, error.known)
     else:
         message = "".join(summary.format_exception_only()).strip()
     # A fault in the engine itself has no other frames, and keeps its own.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from operator import length_hint
 from typing import NamedTuple
 
+from minimr.columns import Row
 from minimr.formats.batch import Split
 from minimr.keys import NanKeys
 from minimr.shuffle.blobs import Blob
@@ -12,13 +13,17 @@ from minimr.shuffle.codec import dumps, pack, unpack
 from minimr.shuffle.table import Table
 from minimr.tasks.buffers import RowBuffer
 from minimr.tasks.context import TaskContext
-from minimr.tasks.join import batch_rows, describe_row
+from minimr.tasks.join import describe_row
 from minimr.tasks.join_sides import Side
 from minimr.tasks.joined import Joined, Joining
+from minimr.tasks.map import leased_batches
 from minimr.tasks.matching import Matcher
 from minimr.tasks.packing import Fields, pack_rows
 from minimr.tasks.sinks import Destination, Sink
 from minimr.tasks.values import column_memory
+
+# A stride is filtered before it is mapped, and from then on cannot be taken over.
+_LONGEST_MAPPED_STRIDE = 64
 
 
 class Copy(NamedTuple):
@@ -28,7 +33,6 @@ class Copy(NamedTuple):
     index_blob: Blob
     rows: int
     memory: int
-    row_memory: float  # In the batch with the largest rows.
     has_nan: bool
 
     def tables(self, context: TaskContext, nans: NanKeys) -> Iterator[Table]:
@@ -49,14 +53,12 @@ class CopyTask(NamedTuple):
         keys: list[object] = []
         rows: list[object] = []
         total = pending = 0
-        row_memory = 0.0
         for more_keys, columns in self.side.read(self.split, context, nans):
             more_rows = pack_rows(columns, len(more_keys))
             keys += more_keys
             rows += more_rows
             memory = column_memory(more_keys) + column_memory(more_rows)
             total, pending = total + memory, pending + memory
-            row_memory = max(row_memory, memory / max(len(more_keys), 1))
             context.outcome.records_out += len(more_keys)
             if pending >= context.budget.batch:
                 blobs.append(context.file.append(dumps((pack(keys), pack(rows)))))
@@ -64,7 +66,7 @@ class CopyTask(NamedTuple):
         blobs.append(context.file.append(dumps((pack(keys), pack(rows)))))
         index = context.file.append(dumps(blobs))
         count = context.outcome.records_out
-        context.outcome.value = Copy(context.file.source, index, count, total, row_memory, bool(nans.seen))
+        context.outcome.value = Copy(context.file.source, index, count, total, bool(nans.seen))
 
 
 class SortCopyTask(NamedTuple):
@@ -98,14 +100,54 @@ class BroadcastJoinTask(NamedTuple):
         matcher, nans = context.cache["matcher"]
         context.enter("join")
         sink = self.destination.open(context)
-        batch = batch_rows(max(copy.row_memory for copy in self.copies), context)
-        for keys, columns in self.side.read(self.split, context, nans):
-            for joined in matcher.rows(matcher.pairs(keys), Fields(columns, len(columns)), batch):
+        if sink.calls_user_code and not self.side.calls_user_code:
+            self._join_record_by_record(matcher, nans, sink, context)
+        else:
+            self._join_in_strides(matcher, nans, sink, context)
+        context.outcome.records_in = context.records_read()
+        sink.close()
+
+    def _join_in_strides(self, matcher: Matcher, nans: NanKeys, sink: Sink, context: TaskContext) -> None:
+        longest = _LONGEST_MAPPED_STRIDE if sink.calls_user_code else 1 << 20
+        for keys, columns in self.side.read(self.split, context, nans, longest):
+            for joined in matcher.rows(matcher.pairs(keys), Fields(columns, len(columns)), context.budget):
                 _deliver(joined, sink, context)
             if sink.full:
-                context.outcome.records_in = context.records_read()
-                break
-        sink.close()
+                return
+
+    def _join_record_by_record(
+        self, matcher: Matcher, nans: NanKeys, sink: Sink, context: TaskContext
+    ) -> None:
+        """Lets a slow map be taken over at any input record."""
+        for batch in leased_batches(self.split, context, self.side.needed):
+            positions = list(range(batch.size))
+            keys, columns = self.side.arranged(batch.data, (), context, nans, positions)
+            batches = matcher.rows(matcher.pairs(keys), Fields(columns, len(columns)), context.budget)
+            own = self.side.number
+            rows = _RowsByRecord(row for j in batches for row in zip(j.sides[own].lists[-1], j.rows()))
+            context.subject = rows.describe
+            for leased in context.lease.iterate(batch.place, positions):
+                sink.feed(rows.of(leased))
+            if sink.full:
+                return
+
+
+class _RowsByRecord:
+    """Joined rows, each with the position of its input record, in ascending order."""
+
+    def __init__(self, rows: Iterator[tuple[int, Row]]) -> None:
+        self._rows = rows
+        self._next = next(rows, None)
+
+    def of(self, positions: Iterator[int]) -> Iterator[Row]:
+        for position in positions:
+            while self._next and self._next[0] <= position:
+                if self._next[0] == position:
+                    yield self._next[1]
+                self._next = next(self._rows, None)
+
+    def describe(self) -> str:
+        return describe_row(self._next[1]) if self._next else ""
 
 
 def _deliver(joined: Joined, sink: Sink, context: TaskContext) -> None:

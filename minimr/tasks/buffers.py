@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from heapq import nlargest
-from itertools import compress
-from math import inf
+from itertools import compress, islice
+from math import ceil, inf
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from minimr.keys import Key, NanKeys, rank
 from minimr.shuffle.blobs import BlobWriter
@@ -13,9 +13,14 @@ from minimr.shuffle.routing import Routing
 from minimr.shuffle.runs import Run, RunWriter
 from minimr.shuffle.table import Column, Table
 from minimr.tasks.context import TaskContext
-from minimr.tasks.values import column_memory
+from minimr.tasks.values import column_memory, detach
 
-_HEAVY_KEYS = 24
+Entry = TypeVar("Entry", bound=tuple[Any, ...])
+
+# A task reports this many of its heaviest keys, and any more that hold this share of its records.
+_HEAVY_KEYS, _HEAVY_SHARE = 24, 0.01
+_MOST_KEYS = 100
+_LONGEST_KEY = 2_000
 _FENCE_POSTS = 32
 _SORT_SPACE = 70  # For each row of a `RowBuffer`.
 
@@ -27,23 +32,26 @@ class Buffer:
         self._context = context
         self._file = file
         self._routing = routing
-        self._memory = 0
+        self._memory = self._records = 0
         self._heavy: dict[Key, int] = {}
         self._fence: list[tuple[Key, float]] = []
 
     def _note_heavy(self, keys: Sequence[Key], counts: Sequence[int]) -> None:
-        least = sorted(counts)[-_HEAVY_KEYS:][0] if counts else 0
-        # Keys as light as the lightest of the heavy may be all the rest, so only the first few count.
-        ties = zip(range(_HEAVY_KEYS), compress(zip(keys, counts), map(least.__eq__, counts)))
-        heavier = compress(range(len(keys)), map(least.__lt__, counts))
-        for key, count in (*((keys[n], counts[n]) for n in heavier), *map(itemgetter(1), ties)):
-            self._heavy[key] = self._heavy.get(key, 0) + count
-        self._heavy = dict(nlargest(4 * _HEAVY_KEYS, self._heavy.items(), key=itemgetter(1)))
+        if not counts:
+            return
+        total = sum(counts)
+        self._records += total
+        least = min(sorted(counts)[-_HEAVY_KEYS:][0], ceil(total * _HEAVY_SHARE))
+        # Keys as light as the lightest of the heavy may be all the rest, so only some of them count.
+        ties = islice(compress(range(len(keys)), map(least.__eq__, counts)), _MOST_KEYS)
+        for position in (*compress(range(len(keys)), map(least.__lt__, counts)), *ties):
+            self._heavy[keys[position]] = self._heavy.get(keys[position], 0) + counts[position]
+        self._heavy = dict(_affordable(nlargest(2 * _MOST_KEYS, self._heavy.items(), key=itemgetter(1))))
 
     def _write(self, table: Table, memory: float) -> None:
         writer = RunWriter(self._file, self._context.budget.chunk, memory / len(table.values))
         writer.add_routed(table, self._routing)
-        self._fence = _thinned(self._fence + writer.fence())
+        self._fence = _thinned(self._fence + _affordable(writer.fence()))
         self.runs.append(writer.finish(bool(self.nans.seen)))
 
     def _spill(self) -> None:
@@ -62,7 +70,16 @@ class Buffer:
         self.flush()
         outcome = self._context.outcome
         outcome.runs, outcome.fence = self.runs, self._fence
-        outcome.heavy = nlargest(_HEAVY_KEYS, self._heavy.items(), key=itemgetter(1))
+        least = _HEAVY_SHARE * self._records
+        heavy = enumerate(self._heavy.items())
+        outcome.heavy = [
+            (key, count) for place, (key, count) in heavy if place < _HEAVY_KEYS or count >= least
+        ]
+
+
+def _affordable(entries: list[Entry]) -> list[Entry]:
+    """Those whose keys are short enough for the master to hold some for every task."""
+    return [entry for entry in entries if detach(entry[0])[1] <= _LONGEST_KEY]
 
 
 def _thinned(fence: list[tuple[Key, float]]) -> list[tuple[Key, float]]:

@@ -16,13 +16,7 @@ from minimr.tasks.packing import Fields
 from minimr.tasks.sinks import Destination, Sink
 from minimr.tasks.walk import Step, rows_in, walk
 
-_MOST_ROWS = 4096
-
 Batches = Iterator[Joined]
-
-
-def batch_rows(row_memory: float, context: TaskContext) -> int:
-    return max(1, min(_MOST_ROWS, int(context.budget.batch / max(row_memory, 1))))
 
 
 class JoinTask(NamedTuple):
@@ -62,7 +56,7 @@ class JoinTask(NamedTuple):
         keys, rows = concatenate(data.sides[1 - build])
         probe = Fields.of_packed(rows, self.joining.widths[1 - build])
         pairs = matcher.pairs(keys, self.in_order)
-        return pairs.size, matcher.rows(pairs, probe, batch_rows(data.row_memory, context))
+        return pairs.size, matcher.rows(pairs, probe, context.budget)
 
     def _join_lone_key(self, data: LoneKey, context: TaskContext) -> tuple[int, Batches]:
         how = self.joining.how
@@ -90,13 +84,12 @@ class JoinTask(NamedTuple):
     def _product(self, sides: Sequence[Sequence[Segment]], rows: list[int], context: TaskContext) -> Batches:
         """Holds a slice's worth of the smaller side at a time, and streams the larger past it."""
         build = LEFT if rows[LEFT] <= rows[RIGHT] else RIGHT
-        batch = batch_rows(max(segment.row_memory for side in sides for segment in side), context)
         for block in _blocks(sides[build], context.budget.slice):
             held = [row for segment in block for row in segment.load().values]
             matcher = Matcher(self.joining, build, [Table([0], [len(held)], held)])
             for segment in sides[1 - build]:
                 probe = Fields.of_packed(segment.load().values, self.joining.widths[1 - build])
-                yield from matcher.rows(matcher.pairs([0] * segment.rows), probe, batch)
+                yield from matcher.rows(matcher.pairs([0] * segment.rows), probe, context.budget)
 
     def _deliver(self, step: Step, size: int, batches: Batches, sink: Sink, context: TaskContext) -> None:
         lease, first = context.lease, 0

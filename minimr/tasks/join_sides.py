@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minimr.columns import Row, columns_of
 from minimr.formats.batch import Batch, Split
@@ -12,9 +12,9 @@ from minimr.keys import KINDS, PLAIN_TYPES, Key, NanKeys, rank
 from minimr.shuffle.routing import Routing
 from minimr.shuffle.table import Column
 from minimr.tasks.buffers import RowBuffer
-from minimr.tasks.calls import Function
+from minimr.tasks.calls import Function, kept
 from minimr.tasks.context import TaskContext
-from minimr.tasks.map import describe_record, leased_batches
+from minimr.tasks.map import leased_batches, leased_records
 from minimr.tasks.packing import pack_rows
 
 # By side, the key of all rows whose key is null. No other key can equal either, so they match nothing, and
@@ -30,48 +30,59 @@ class Side(NamedTuple):
     where: Function | None
     keeps_unmatched: bool
 
+    @property
+    def calls_user_code(self) -> bool:
+        return self.where is not None or callable(self.key)
+
+    @property
+    def needed(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((() if callable(self.key) else self.key) + self.columns))
+
     def read(
-        self, split: Split, context: TaskContext, nans: NanKeys
+        self, split: Split, context: TaskContext, nans: NanKeys, longest: int = 1 << 20
     ) -> Iterator[tuple[Column, list[Column]]]:
         """Keys and columns, in strides that stay short enough for the rest to be taken over."""
-        key_columns = () if callable(self.key) else self.key
-        needed = tuple(dict.fromkeys(key_columns + self.columns))
-        by_record = self.where is not None or callable(self.key)
-        stride = 1
-        for batch in leased_batches(split, context, None if by_record else needed):
-            while ours := context.lease.claim(batch.place, batch.size, stride):
-                began = time.monotonic()
-                if by_record:
-                    records, keys = self._records(batch, ours, context)
-                    if batch.path and type(batch.data[0]) is Row:  # A table's rows all have the same columns.
-                        positions_of(needed, tuple(batch.data[0]), batch.path)
-                    data = columns_of(records, needed)
-                else:
-                    whole = len(ours) == batch.size
-                    data = batch.data if whole else [column[ours.start : ours.stop] for column in batch.data]
-                named = dict(zip(needed, data))
-                if key_columns:
-                    parts = [named[name] for name in key_columns]
-                    keys = parts[0] if len(parts) == 1 else list(zip(*parts))
-                if keys:
-                    yield self._checked(keys, [named[name] for name in self.columns], context, nans)
+        needed, stride = self.needed, 1
+        for batch in leased_batches(split, context, None if self.calls_user_code else needed):
+            first = 0
+            while first < batch.size and context.lease.covers(batch.place.block, batch.place.first + first):
+                began, stop = time.monotonic(), min(first + stride, batch.size)
+                data, keys = self._take(batch, first, stop, needed, context)
+                if keys or (data and data[0]):
+                    yield self.arranged(data, keys, context, nans)
                 slow = time.monotonic() - began > _STRIDE_SECONDS
-                stride = max(len(ours) // 2, 1) if slow else min(4 * stride, 1 << 20)
+                first, stride = stop, max((stop - first) // 2, 1) if slow else min(4 * stride, longest)
         context.outcome.records_in = context.records_read()
 
-    def _records(self, batch: Batch, ours: range, context: TaskContext) -> tuple[list[Any], list[Key]]:
-        where, key = self.where, self.key if callable(self.key) else None
+    def _take(
+        self, batch: Batch, first: int, stop: int, needed: tuple[str, ...], context: TaskContext
+    ) -> tuple[list[Column], list[Key]]:
+        """The needed columns of our records between two positions, and their keys if a function gives those."""
+        if not self.calls_user_code:
+            ours = context.lease.claim(batch.place, stop)
+            whole = len(ours) == batch.size
+            return batch.data if whole else [column[ours.start : ours.stop] for column in batch.data], []
+        if batch.path and type(batch.data[0]) is Row and not first:  # A table's rows are all alike.
+            positions_of(needed, tuple(batch.data[0]), batch.path)
+        key = self.key if callable(self.key) else None
         records, keys = [], []
-        position = ours.start
-        context.subject = lambda: describe_record(batch, position)
-        for position in ours:
-            record = batch.data[position]
-            if where is None or where(record):
+        for leased in leased_records(batch._replace(data=batch.data[:stop]), context):
+            for record in kept(self.where, leased) if self.where else leased:
                 records.append(record)
                 if key:
                     keys.append(key(record))
         context.subject = str
-        return records, keys
+        return [*columns_of(records, needed)], keys
+
+    def arranged(
+        self, data: Sequence[Column], keys: Column, context: TaskContext, nans: NanKeys, *extra: Column
+    ) -> tuple[Column, list[Column]]:
+        """The keys and the output's columns, from the `needed` ones. Rows that cannot matter are dropped."""
+        named = dict(zip(self.needed, data))
+        if not callable(self.key):
+            parts = [named[name] for name in self.key]
+            keys = parts[0] if len(parts) == 1 else list(zip(*parts))
+        return self._checked(keys, [*(named[name] for name in self.columns), *extra], context, nans)
 
     def _checked(
         self, keys: Column, columns: list[Column], context: TaskContext, nans: NanKeys

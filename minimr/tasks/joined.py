@@ -1,14 +1,27 @@
 """A join's output columns, and a batch of its rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minimr.columns import Row, rows_of
 from minimr.shuffle.table import Column
 from minimr.tasks.packing import Fields
+from minimr.tasks.values import text_size, unshared
 
 LEFT, RIGHT = 0, 1
+
+
+class OpenRow(Row):
+    """Any column that it lacks may be one of the empty side's."""
+
+    __slots__ = ()
+
+    def __missing__(self, name: str) -> Any:
+        return super().__missing__(name) if name in self else None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if self.__contains__(name) else default
 
 
 class Joining:
@@ -18,6 +31,7 @@ class Joining:
         names: tuple[str, ...],
         origins: Sequence[tuple[int | None, int | None]],
         widths: tuple[int, int],
+        open_ended: bool,
     ) -> None:
         self.how = how
         self.names = names
@@ -25,6 +39,7 @@ class Joining:
         # sides of a full join share has both.
         self.origins = origins
         self.widths = widths
+        self.open_ended = open_ended  # A side has no records, so nobody knows its columns.
         # If the output is all of one side's columns and then all of the other's, those sides in turn.
         sides = [side for side, _ in groupby(LEFT if right is None else RIGHT for _, right in origins)]
         in_turn = [(n, None) if side == LEFT else (None, n) for side in sides for n in range(widths[side])]
@@ -58,4 +73,17 @@ class Joined(NamedTuple):
         return columns
 
     def rows(self) -> list[Row]:
-        return list(rows_of(self.joining.names, zip(*self.columns())))
+        """No two share a mutable field, though they come from one row."""
+        rows = rows_of(self.joining.names, zip(*map(unshared, self.columns())))
+        return list(map(OpenRow, rows) if self.joining.open_ended else rows)
+
+    def within(self, characters: int) -> Iterator["Joined"]:
+        """The same rows, in batches that hold no more text than this."""
+        if (
+            self.size == 1
+            or sum(text_size(items) for side in self.sides for items in side.lists) <= characters
+        ):
+            yield self
+        else:
+            yield from self.between(0, self.size // 2).within(characters)
+            yield from self.between(self.size // 2, self.size).within(characters)

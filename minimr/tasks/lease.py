@@ -34,11 +34,10 @@ class Lease:
         """Whether the block's first unit is ours, and so the count of what the block as a whole read."""
         return (block, 0) >= self.start
 
-    def claim(self, place: Place, size: int, most: int = 1 << 62) -> range:
-        """Takes for good the next of a batch's `size` units that are ours, as positions in the batch."""
+    def claim(self, place: Place, size: int) -> range:
+        """Takes for good what is left of our share of a batch's first `size` units, as positions in the batch."""
         with self._lock:
-            done = max(self._next[1] - place.first, 0) if self._next[0] == place.block else 0
-            return self._advance(place, min(size, done + most))
+            return self._advance(place, size)
 
     def iterate(self, place: Place, units: Sequence[Any]) -> Iterator[Iterator[Any]]:
         """Iterators that together give our share of `units`. What they have not yet given can be ceded."""

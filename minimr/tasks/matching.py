@@ -6,10 +6,13 @@ from operator import is_not, mul, not_
 from typing import NamedTuple
 
 from minimr.keys import Key, sort_order
-from minimr.shuffle.table import Table, gather, values_by_key
+from minimr.shuffle.budget import Budget
+from minimr.shuffle.table import Column, Table, gather, values_by_key
 from minimr.tasks.joined import LEFT, Joined, Joining
 from minimr.tasks.packing import Fields, PackedRow
 
+_MOST_ROWS = 4096
+_SHORT_ROW = 500
 _NO_ROW = -1
 _UNMATCHED: PackedRow = ()  # No packed row is an empty tuple.
 # By kind of join: whether the left side's, and the right side's, unmatched rows are in the output.
@@ -62,6 +65,8 @@ class Matcher:
         if len(self._row) < rows and joining.how not in FILTERS:
             self._row.clear()
             self._rows = values_by_key(tables)
+        # A row is written once for each partner, so a batch's size need not follow from its input's.
+        self._may_swell = bool(self._rows) or not all(_are_short(table.values) for table in tables)
 
     def pairs(self, keys: Sequence[Key], in_order: bool = False) -> Pairs:
         """If the build side's unmatched rows are kept, `keys` must be all that could match it."""
@@ -86,8 +91,8 @@ class Matcher:
             probes, builds = list(compress(probes, matched)), list(compress(builds, matched))
         return Pairs(len(builds), probes, builds)
 
-    def rows(self, pairs: Pairs, probe: Fields, batch: int) -> Iterator[Joined]:
-        """The output, `batch` rows at a time."""
+    def rows(self, pairs: Pairs, probe: Fields, budget: Budget) -> Iterator[Joined]:
+        batch = max(1, min(_MOST_ROWS, budget.batch // (20 * len(self._joining.names))))
         if self._keeps_build:
             probe = probe.with_empty_row()  # What `_NO_ROW` finds.
         probes, builds = iter(pairs.probes), iter(pairs.builds)
@@ -96,4 +101,9 @@ class Matcher:
             in_turn = isinstance(pairs.probes, range)
             probed = probe.between(start, start + size) if in_turn else probe.at(list(islice(probes, size)))
             built = Fields.of_packed(list(islice(builds, size)), self._joining.widths[self._side])
-            yield Joined(self._joining, size, (built, probed) if self._side == LEFT else (probed, built))
+            joined = Joined(self._joining, size, (built, probed) if self._side == LEFT else (probed, built))
+            yield from joined.within(budget.batch) if self._may_swell else [joined]
+
+
+def _are_short(rows: Column) -> bool:
+    return set(map(type, rows)) <= {str} and max(map(len, rows), default=0) <= _SHORT_ROW

@@ -6,6 +6,7 @@ from typing import Any
 from minimr.columns import Row
 from minimr.errors import JobFailed, brief
 from minimr.keys import Key, descending
+from minimr.tasks.calls import Function
 
 
 class OrderKey:
@@ -27,6 +28,10 @@ class OrderKey:
 def as_key(value: Any) -> Key:
     """A list, such as a JSON array, cannot be a key but can be ordered like a tuple."""
     return tuple(map(as_key, value)) if isinstance(value, (list, tuple)) else value
+
+
+def key_by(function: Function, value: Any) -> Key:
+    return as_key(function(value))
 
 
 def _field(record: Any, name: str) -> Any:

@@ -79,7 +79,7 @@ class PairBuffer(Buffer):
                 self.nans.unify_all(fresh)
             memory = column_memory(fresh) + _NEW_KEY * len(fresh)
             # Keys are measured only between strides, so large ones need short strides.
-            longer = min(4 * self._tally_stride, self._stride)
+            longer = min(4 * self._tally_stride, self._stride, 16 + budget.data // 64_000)
             self._tally_stride = max(1, min(longer, self._tally_stride * budget.batch // max(memory, 1)))
             self._memory += memory
             if self._memory > budget.buffer:
@@ -95,7 +95,7 @@ class PairBuffer(Buffer):
         """The engine's hottest loop. Only a value or new key of varying size leaves its shortest path."""
         groups = self._groups
         find = groups.get
-        fixed_size: type = int
+        fixed_size: type | None = None
         room = self._limit - self._memory
         for pair in pairs:
             if type(pair) is not tuple and not isinstance(pair, (tuple, list)):
@@ -109,7 +109,9 @@ class PairBuffer(Buffer):
                     room = self._settle(room)
                 if type(value) is str:
                     room -= value.__sizeof__()
-                elif type(value) in FIXED_SIZE_TYPES:
+                elif (
+                    type(value) in FIXED_SIZE_TYPES and value.__sizeof__() < 2 * FIXED_SIZE
+                ):  # Ints can be long.
                     fixed_size = type(value)
                 else:
                     value, size = detach(value)

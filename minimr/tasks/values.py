@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from itertools import chain
 from operator import length_hint
 from sys import getsizeof
 from typing import Any
@@ -27,7 +28,9 @@ def detach(value: Any) -> tuple[Any, int]:
     elif kind in _ATOMS:
         return value, value.__sizeof__() + 16
     elif (kind is dict or kind is Row) and _are_atoms(map(type, value.values())):
-        return kind(value), _flat_size(value.values()) + value.__sizeof__()
+        # The rows of a table share their keys.
+        keys = sum(map(length_hint, value)) if kind is dict else 0
+        return kind(value), _flat_size(value.values()) + value.__sizeof__() + keys
     try:
         return _detach_nested(value)
     except RecursionError:
@@ -77,3 +80,18 @@ def column_memory(column: Sequence[Any]) -> int:
         if _are_atoms(map(type, column)):
             return sum(map(getsizeof, column)) + 16 * len(column)
         return sum(detach(value)[1] for value in column)
+
+
+def text_size(items: Sequence[Any]) -> int:
+    """Roughly the characters that it takes to write these values, or tuples of them."""
+    kinds = set(map(type, items))
+    if kinds == {tuple}:
+        return text_size(list(chain.from_iterable(items)))
+    if kinds <= _ATOMS:
+        return sum(map(length_hint, items))
+    return sum(detach(item)[1] for item in items)
+
+
+def unshared(column: Sequence[Any]) -> Sequence[Any]:
+    """With a copy in place of each value that could be changed."""
+    return column if _are_atoms(map(type, column)) else [detach(value)[0] for value in column]
