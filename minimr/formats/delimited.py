@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import itemgetter
@@ -38,7 +39,8 @@ def _picker(layout: Layout, positions: list[int]) -> Callable[[str], list[str]]:
     match since the line before, so that is empty unless a line lacks its closing delimiter.
     """
     mark, last = re.escape(layout.delimiter), positions[-1]
-    fields = [f"([^{mark}]*)" if position in positions else f"[^{mark}]*" for position in range(last + 1)]
+    field = f"[^{mark}]*" + "+" * (sys.version_info >= (3, 11))  # A repeat that cannot backtrack is faster.
+    fields = [f"({field})" if position in positions else field for position in range(last + 1)]
     more = len(layout.columns or ()) - 1 - last
     if not more and not layout.spare:
         fields[last] = "(.*)"
