@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
+import data
+
 BENCH = Path(__file__).parent
 
 
@@ -35,11 +37,14 @@ def seconds_of(command: Sequence[str | Path]) -> float:
 def fingerprint(output: Path, decimals: int | None = None) -> tuple[int, int]:
     """The number of lines, and a checksum that ignores their order, quotes, and the last field's rounding."""
     files = [output] if output.is_file() else [p for p in output.iterdir() if p.name[0] not in "._"]
+    header = "\t".join(data.SELECTED).encode()  # Only minimr writes one.
     lines = total = 0
     for path in files:
         with open(path, "rb") as file:
             for line in file:
                 line = line.rstrip().replace(b'"', b"")
+                if line == header:
+                    continue
                 if decimals is not None:
                     head, _, number = line.rpartition(b"\t")
                     line = head + b"\t%.*f" % (decimals, float(number))

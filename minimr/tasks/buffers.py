@@ -41,7 +41,7 @@ class Buffer:
             return
         total = sum(counts)
         self._records += total
-        least = min(sorted(counts)[-_HEAVY_KEYS:][0], ceil(total * _HEAVY_SHARE))
+        least = min(nlargest(_HEAVY_KEYS, counts)[-1], ceil(total * _HEAVY_SHARE))
         # Keys as light as the lightest of the heavy may be all the rest, so only some of them count.
         ties = islice(compress(range(len(keys)), map(least.__eq__, counts)), _MOST_KEYS)
         for position in (*compress(range(len(keys)), map(least.__lt__, counts)), *ties):

@@ -13,11 +13,12 @@ from minimr.tasks.context import TaskContext
 _ENTRY_MEMORY = 100
 
 
-def write_census(keys: Sequence[Key], folded: Sequence[int], has_nan: bool, context: TaskContext) -> None:
-    """`keys` ascend."""
-    if counts := list(filter(None, folded)):
+def write_census(keys: Sequence[Key], records: Sequence[int], has_nan: bool, context: TaskContext) -> None:
+    """A run of each key's records, which may leave out keys that have only one. `keys` ascend."""
+    several = list(map((1).__lt__, records))
+    if counts := list(compress(records, several)):
         writer = RunWriter(context.file, context.budget.chunk, _ENTRY_MEMORY)
-        writer.add(Table(list(compress(keys, folded)), [1] * len(counts), counts))
+        writer.add(Table(list(compress(keys, several)), [1] * len(counts), counts))
         context.outcome.census.append(writer.finish(has_nan))
 
 
@@ -29,4 +30,4 @@ def count_folded(census: Sequence[Run], watched: Sequence[Key], context: TaskCon
         cursor = RunCursor(context.reader, run, 0, LOWEST, HIGHEST, NanKeys())
         for key, position in ranks:
             for _, table in cursor.take((key, 0), (key, PAST_KEY)):
-                outcome.folded[position] = outcome.folded.get(position, 0) + table.values[0]
+                outcome.folded[position] = outcome.folded.get(position, 0) + table.values[0] - 1

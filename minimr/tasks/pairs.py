@@ -1,9 +1,8 @@
 """Grouping a mapper's `(key, value)` pairs."""
 
-from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain, compress, islice, repeat, takewhile
-from operator import length_hint, sub
+from operator import length_hint
 from typing import Any
 
 from minimr.errors import JobFailed, brief
@@ -16,9 +15,9 @@ from minimr.tasks.census import write_census
 from minimr.tasks.context import TaskContext
 from minimr.tasks.values import FIXED_SIZE, FIXED_SIZE_TYPES, column_memory, detach
 
-_NEW_KEY = 190  # A dict slot and a list, beside the key itself.
+NEW_KEY = 190  # A dict slot and a list, beside the key itself.
+_LONG_INT = 2 * FIXED_SIZE
 _FIRST_SHRINK = 64_000_000
-_NO_PAIR: Any = object()
 
 
 class PairBuffer(Buffer):
@@ -32,11 +31,7 @@ class PairBuffer(Buffer):
         self._aggregate = aggregate
         self._top = top
         self._groups: dict[Key, list[Any]] = {}
-        # Where a sum is a count, a key needs no list. That saves two cache misses on every pair.
-        self._tally: Counter[Key] = Counter()
-        self._tally_stride = 1
-        self._tallying = aggregate is not None and aggregate.name in ("sum", "count")
-        # For each group whose first value is a state, how many values that stands for beyond one.
+        # For each group whose first value is a state, how many records that stands for.
         self._folded: list[int] = []
         self._stride = max(1, min(8192, context.budget.buffer // (8 * FIXED_SIZE)))
         self._limit = self._next_limit()
@@ -47,8 +42,6 @@ class PairBuffer(Buffer):
         return min(self._context.budget.buffer, max(_FIRST_SHRINK, 4 * self._memory))
 
     def feed(self, pairs: Iterator[Any]) -> None:
-        if self._tallying:
-            pairs = self._take_ones(pairs)
         # `ticks` counts the pairs in C, which keeps a counter out of the loop in `_take`.
         ticks = repeat(True, 1 << 62)
         counted = compress(pairs, ticks)
@@ -61,35 +54,6 @@ class PairBuffer(Buffer):
             self._memory += taken * FIXED_SIZE
             if self._memory > self._limit:
                 self._make_room()
-
-    def _take_ones(self, pairs: Iterator[Any]) -> Iterator[Any]:
-        """Counts pairs for as long as each adds one, and returns the rest."""
-        any_value = self._aggregate is not None and self._aggregate.name == "count"
-        others: list[Any] = []
-        tally, budget = self._tally, self._context.budget
-        while not others:
-            known = len(tally)
-            keys = _keys_of_ones(islice(pairs, self._tally_stride), any_value, others)
-            try:
-                tally.update(keys)
-            except TypeError as error:
-                keys.throw(error)
-            fresh = list(islice(reversed(tally), len(tally) - known))
-            if self._tally_stride == 1:  # An error can then name the key's record.
-                self.nans.unify_all(fresh)
-            memory = column_memory(fresh) + _NEW_KEY * len(fresh)
-            # Keys are measured only between strides, so large ones need short strides.
-            longer = min(4 * self._tally_stride, self._stride, 16 + budget.data // 64_000)
-            self._tally_stride = max(1, min(longer, self._tally_stride * budget.batch // max(memory, 1)))
-            self._memory += memory
-            if self._memory > budget.buffer:
-                self._spill()
-        if others[0] is _NO_PAIR:
-            return pairs
-        self._tallying = False
-        with self._context.interlude("sort"):
-            self._write_tally()
-        return chain(others, pairs)
 
     def _take(self, pairs: Iterable[Any]) -> None:
         """The engine's hottest loop. Only a value or new key of varying size leaves its shortest path."""
@@ -109,9 +73,7 @@ class PairBuffer(Buffer):
                     room = self._settle(room)
                 if type(value) is str:
                     room -= value.__sizeof__()
-                elif (
-                    type(value) in FIXED_SIZE_TYPES and value.__sizeof__() < 2 * FIXED_SIZE
-                ):  # Ints can be long.
+                elif type(value) in FIXED_SIZE_TYPES and value.__sizeof__() < _LONG_INT:
                     fixed_size = type(value)
                 else:
                     value, size = detach(value)
@@ -128,12 +90,12 @@ class PairBuffer(Buffer):
                 room = self._settle(room)
             if type(key) in PLAIN_TYPES:
                 groups[key] = [value]
-                room -= _NEW_KEY + key.__sizeof__()
+                room -= NEW_KEY + key.__sizeof__()
             else:
                 if type(key) is not tuple or not PLAIN_TYPES.issuperset(map(type, key)):
                     key = self.nans.unify(key)
                 groups.setdefault(key, []).append(value)
-                room -= _NEW_KEY + detach(key)[1]
+                room -= NEW_KEY + detach(key)[1]
         self._memory = self._limit - room
 
     def _settle(self, room: int) -> int:
@@ -155,9 +117,7 @@ class PairBuffer(Buffer):
         else:
             self._fold()
         values = list(chain.from_iterable(self._groups.values()))
-        self._memory = (
-            column_memory(list(self._groups)) + _NEW_KEY * len(self._groups) + column_memory(values)
-        )
+        self._memory = column_memory(list(self._groups)) + NEW_KEY * len(self._groups) + column_memory(values)
 
     def _keep_top(self, top: int) -> None:
         keys = sorted_keys(self._groups)
@@ -181,31 +141,14 @@ class PairBuffer(Buffer):
         self._note_heavy(keys, counts)
         for position, count in zip(grown, counts):
             self._folded[position] += count
-        self._folded += map(sub, counts[len(grown) :], repeat(1))
+        self._folded += counts[len(grown) :]
         states = aggregate.fold(keys, groups)
         states[: len(grown)] = aggregate.merge(keys[: len(grown)], list(zip(earlier, states)))
         for values, state in zip(groups, states):
             values[:] = (state,)
         self._context.subject = str
 
-    def _write_tally(self) -> None:
-        if self._tally:
-            keys, counts = list(self._tally), list(self._tally.values())
-            if (unified := self.nans.unify_all(keys)) is not keys:
-                self._tally.clear()
-                for key, count in zip(unified, counts):
-                    self._tally[key] += count
-                keys, counts = list(self._tally), list(self._tally.values())
-            self.pairs += sum(counts)
-            self._note_heavy(keys, counts)
-            ordered, totals = gather([keys, counts], sort_order(keys))
-            self._write(Table(ordered, [1] * len(keys), totals), self._memory)
-            write_census(ordered, list(map(sub, totals, repeat(1))), bool(self.nans.seen), self._context)
-            self._tally.clear()
-            self._memory = 0
-
     def flush(self) -> None:
-        self._write_tally()
         if self._groups and (self._aggregate or self._top is not None):
             self._shrink()
         if self._groups:
@@ -221,27 +164,6 @@ class PairBuffer(Buffer):
                 self._note_heavy(keys, table.counts)
             self._write(table, self._memory)
         self._folded, self._memory = [], 0
-
-
-def _keys_of_ones(pairs: Iterable[Any], any_value: bool, others: list[Any]) -> Generator[Key, None, None]:
-    """Ends at the first item that is anything else, and puts that in `others`; `_NO_PAIR` if there are none."""
-    one, kind_of, pair_type, pair = 1, type, tuple, _NO_PAIR
-    for pair in pairs:
-        try:
-            if kind_of(pair) is pair_type:
-                key, value = pair
-                if value is one or any_value:
-                    yield key
-                    continue
-        except ValueError:
-            pass
-        except TypeError:  # Thrown in by the caller, which could not hash the key.
-            rank(key)
-            raise
-        others.append(pair)
-        return
-    if pair is _NO_PAIR:
-        others.append(pair)
 
 
 def _not_a_pair(value: Any) -> JobFailed:

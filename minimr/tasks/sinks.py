@@ -15,6 +15,7 @@ from minimr.tasks.calls import Function, flat_map
 from minimr.tasks.context import Objects, TaskContext
 from minimr.tasks.joined import Joined
 from minimr.tasks.pairs import PairBuffer
+from minimr.tasks.tally import TALLIED, TallyBuffer
 from minimr.tasks.values import detach
 
 _MOST_RECORDS = 2048
@@ -73,7 +74,11 @@ class ShuffleSink(Sink):
         self._context = context
         self._mapper = mapper
         self._order_key = shuffle.order_key
-        self._buffer = PairBuffer(context, shuffle.routing, shuffle.aggregate, shuffle.top)
+        self._buffer: PairBuffer
+        if shuffle.aggregate and shuffle.aggregate.name in TALLIED:
+            self._buffer = TallyBuffer(context, shuffle.routing, shuffle.aggregate)
+        else:
+            self._buffer = PairBuffer(context, shuffle.routing, shuffle.aggregate, shuffle.top)
 
     def feed(self, records: Iterator[Any]) -> None:
         if self._mapper:
