@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from zlib import crc32
 
 import data
 from cluster_costs import Sample, measure_costs, print_costs, print_estimate
@@ -54,17 +53,6 @@ def estimate(job: minimr.Job, tables: Path, hosts: Hosts) -> None:
     print_estimate(costs, sample)
 
 
-def rows_of(output: Path) -> tuple[int, int]:
-    """The fingerprint without header rows, of which minimr writes one in each part and Dask Bag none."""
-    header = "\t".join(data.SELECTED).encode()
-    headers = 0
-    for part in output.glob("part-*"):
-        with open(part, "rb") as file:
-            headers += file.readline().rstrip() == header
-    lines, checksum = fingerprint(output)
-    return lines - headers, checksum - headers * crc32(header)
-
-
 def median_seconds(run: Callable[[], object], output: Path, expected: tuple[int, int], repeat: int) -> float:
     times = []
     for _ in range(repeat):
@@ -72,7 +60,7 @@ def median_seconds(run: Callable[[], object], output: Path, expected: tuple[int,
         began = time.perf_counter()
         run()
         times.append(time.perf_counter() - began)
-        if (found := rows_of(output)) != expected:
+        if (found := fingerprint(output)) != expected:
             raise SystemExit(f"The rows differ from the local run's: {found} against {expected}")
     return statistics.median(times)
 
@@ -90,7 +78,7 @@ def main() -> None:
         keys = data.join_job(tables) | {"reducers": arguments.reducers, "overwrite": True}
         job = minimr.Job(**keys, output=output)
         minimr.run(job)
-        expected = rows_of(output)
+        expected = fingerprint(output)
         records = []
         # As in a first job, this includes connecting and starting the worker processes.
         ours = median_seconds(
