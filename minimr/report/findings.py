@@ -80,7 +80,9 @@ def _skew(step: StepMeasures, run: Measures) -> Finding | None:
 
 
 def _standing(step: StepMeasures, reducer: Reducer) -> str:
-    return "slowest" if all(reducer.seconds >= other.seconds for other in step.reducers) else "fullest"
+    if all(reducer.seconds >= other.seconds for other in step.reducers):
+        return "slowest"
+    return "fullest" if all(reducer.load >= other.load for other in step.reducers) else "overloaded"
 
 
 def _load_of(step: StepMeasures, reducer: Reducer) -> str:
