@@ -1,5 +1,6 @@
 """Column names, in which case and outer spaces do not count unless two names differ only so."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import repeat
@@ -36,10 +37,17 @@ class MissingColumn(KeyError):
     known: tuple[Any, ...] = ()
 
 
-class Row(dict[str, Any]):
-    """A record by column: a dict that also finds `row["sku"]` under the header "SKU "."""
+@lru_cache(maxsize=256)
+def _by_folded_name(names: tuple[Any, ...]) -> dict[object, Any]:
+    counts = Counter(map(folded, names))
+    return {folded(name): name for name in names if counts[folded(name)] == 1}
 
-    __slots__ = ()
+
+class Row(dict[str, Any]):
+    """A record by column: a dict in which `row["sku"]` also means the column "SKU "."""
+
+    __slots__ = ("_columns",)
+    _columns: dict[object, Any]
 
     def __missing__(self, name: str) -> Any:
         names = tuple(self)
@@ -59,14 +67,44 @@ class Row(dict[str, Any]):
         except KeyError:
             return default
 
-    def pop(self, name: str, *default: Any) -> Any:
-        names = tuple(self)
-        position = find_column(name, names)
-        return dict.pop(self, name if position is None else names[position], *default)
+    def __setitem__(self, name: str, value: Any) -> None:
+        if not dict.__contains__(self, name):
+            # Noted before the first new name, so that added names stay apart and each costs one lookup.
+            if not hasattr(self, "_columns"):
+                self._columns = _by_folded_name(tuple(self))
+            column = self._columns.get(folded(name), name)
+            name = column if dict.__contains__(self, column) else name
+        dict.__setitem__(self, name, value)
 
-    # Assignment and `del` stay dict's own: overriding either slows every assignment, and unpickling too.
+    def __delitem__(self, name: str) -> None:
+        self.pop(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By default pickle assigns field by field, which is slow and would merge "id" with "ID".
+        return type(self), (dict(self),)
+
+    def __ior__(self, fields: Any) -> "Row":  # type: ignore[override]
+        self.update(fields)
+        return self
+
+    def __or__(self, fields: Any) -> "Row":  # type: ignore[override]
+        return self.copy().__ior__(fields)
+
+    def update(self, fields: Any = (), /, **more: Any) -> None:
+        for name, value in dict(fields, **more).items():
+            self[name] = value
+
+    def pop(self, name: str, *default: Any) -> Any:
+        if not dict.__contains__(self, name):
+            names = tuple(self)
+            position = find_column(name, names)
+            name = name if position is None else names[position]
+        return dict.pop(self, name, *default)
+
     def setdefault(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else dict.setdefault(self, name, default)
+        if name not in self:
+            self[name] = default
+        return self[name]
 
     def copy(self) -> "Row":
         return Row(self)

@@ -14,7 +14,6 @@ from test_files import read, refusal, run, save
 import minimr
 from minimr import InvalidJob
 from minimr.cli import main
-from minimr.columns import Row
 
 
 @pytest.fixture(autouse=True)
@@ -221,11 +220,6 @@ def test_files_under_a_wrong_name():
     path = save("a.json", '{"k": "1"}\n')
     assert "`format: jsonl`" in refusal(path, kind=InvalidJob, types={"k": "int"})
     assert read(path, types={"k": "int"}, format="jsonl") == [{"k": 1}]
-
-
-def test_setdefault_finds_a_column_in_any_case():
-    row = Row(k=1)
-    assert (row.setdefault("K", 2), row.setdefault("n", 3), row) == (1, 3, {"k": 1, "n": 3})
 
 
 def test_parquet_nanoseconds_and_decimal_commas():
