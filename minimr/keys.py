@@ -31,6 +31,7 @@ KINDS = (
 
 # Valid as keys whatever their value, and never NaN.
 PLAIN_TYPES = frozenset({str, int, bool, bytes, date, type(None)})
+_SIMPLE_TYPES = PLAIN_TYPES | {float, Decimal}
 _MICROSECOND = timedelta(microseconds=1)
 
 
@@ -112,6 +113,12 @@ def holds_nan(ranked: Rank) -> bool:
     return ranked[0] == _NAN or any(type(part) is tuple and holds_nan(part) for part in ranked)
 
 
+def is_simple(key: Key) -> bool:
+    """A quick test for the commonest keys: valid, free of NaN, and such that two `compare_natively`."""
+    parts = key if type(key) is tuple else (key,)
+    return _SIMPLE_TYPES.issuperset(map(type, parts)) and not any(map(ne, parts, parts))
+
+
 class NanKeys:
     """Makes all NaNs one key: a dict finds a NaN only by identity, so each stands in for the first seen."""
 
@@ -119,6 +126,8 @@ class NanKeys:
         self.seen: dict[Rank, Key] = {}
 
     def unify(self, key: Key) -> Key:
+        if is_simple(key):
+            return key
         ranked = rank(key)
         return self.seen.setdefault(ranked, key) if holds_nan(ranked) else key
 
@@ -159,9 +168,15 @@ def sort_order(keys: Sequence[Key]) -> list[int]:
     return sorted(range(len(keys)), key=list(map(rank, keys)).__getitem__)
 
 
-def descending(key: Key) -> Key:
-    """A key that sorts in the opposite order."""
-    return _inverted(rank(key))
+def descending(key: Key) -> tuple[Any, ...]:
+    """A key that sorts in the opposite order. It never is the start of another, so more terms can follow."""
+    if type(key) is int or (type(key) is float and key == key):
+        return (-_NUMBER, -key, "")
+    ranked = rank(key)
+    if ranked[0] in (_FROZENSET, _TUPLE, _DATACLASS):
+        return (*_inverted(ranked),)
+    # Text as the end mark keeps the key simple, and is above a complex number's further part.
+    return (*map(_inverted, ranked), "")
 
 
 _INVERTED_UTF8 = bytes(max(0xFE - byte, 0) for byte in range(256))

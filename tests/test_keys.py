@@ -133,6 +133,24 @@ def test_any_few_keys_sort_in_that_order_and_descend_in_its_reverse():
         assert sorted(shuffled, key=lambda key: rank(descending(key))) == keys[::-1]
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_order_by_takes_any_keys_in_either_direction(inline, seed):
+    rng = random.Random(seed)
+    start = rng.randrange(len(ASCENDING))
+    places = range(len(ASCENDING))[start : start + rng.choice([3, 8, 50])]
+    picks = [(rng.choice(places), rng.choice(places)) for _ in range(400)]
+    signs = [rng.choice([1, -1]) for _ in range(rng.choice([1, 2]))]
+    limit = rng.choice([None, 1, 5, 40])
+    job = minimr.Job(
+        input=minimr.records([(ASCENDING[a], ASCENDING[b], n) for n, (a, b) in enumerate(picks)]),
+        order_by=[f"{position} {'asc' if sign > 0 else 'desc'}" for position, sign in enumerate(signs)],
+        limit=limit,
+    )
+    expected = sorted(range(400), key=lambda n: [sign * place for sign, place in zip(signs, picks[n])])
+    result = inline.run(job, memory=rng.choice([20_000, 200_000]), split_size="1MB")
+    assert [n for _, _, n in result] == expected[:limit]
+
+
 @pytest.mark.parametrize(
     "equal",
     [

@@ -11,18 +11,26 @@ from minimr.tasks.calls import Function
 
 class OrderKey:
     def __init__(self, terms: Sequence[str]) -> None:
-        self._terms: list[tuple[str, bool]] = []  # A column or tuple position, and whether it descends.
-        for term in map(str.strip, terms):
-            name, _, direction = term.rpartition(" ")
-            directed = bool(name) and direction.lower() in ("asc", "desc")
-            self._terms.append((name.strip(), direction.lower() == "desc") if directed else (term, False))
+        self._terms = [_parsed(term.strip()) for term in terms]
 
     def __call__(self, record: Any) -> Key:
-        if len(self._terms) == 1:  # A bare key sorts and groups much faster than a tuple of one.
-            name, down = self._terms[0]
-            return descending(as_key(_field(record, name))) if down else as_key(_field(record, name))
-        fields = [(as_key(_field(record, name)), down) for name, down in self._terms]
-        return tuple([descending(field) if down else field for field, down in fields])
+        key: tuple[Any, ...] = ()
+        for name, position, down in self._terms:
+            field = _field(record, name, position)
+            if isinstance(field, (list, tuple)):
+                field = as_key(field)
+            key += descending(field) if down else (field,)
+        # A bare key sorts and groups much faster than a tuple of one.
+        return key if len(key) != 1 else key[0]
+
+
+def _parsed(term: str) -> tuple[str, int | None, bool]:
+    """A column's name, the tuple position that it may also mean, and whether it descends."""
+    name, _, direction = term.rpartition(" ")
+    if not name or direction.lower() not in ("asc", "desc"):
+        name, direction = term, "asc"
+    name = name.strip()
+    return name, int(name) if name.removeprefix("-").isdecimal() else None, direction.lower() == "desc"
 
 
 def as_key(value: Any) -> Key:
@@ -34,13 +42,13 @@ def key_by(function: Function, value: Any) -> Key:
     return as_key(function(value))
 
 
-def _field(record: Any, name: str) -> Any:
+def _field(record: Any, name: str, position: int | None) -> Any:
     if isinstance(record, dict):
         return record[name] if name in record else Row(record)[name]
     try:
-        if not name.removeprefix("-").isdecimal():
+        if position is None:
             return getattr(record, name)
-        return (record if isinstance(record, (tuple, list)) else (record,))[int(name)]
+        return (record if isinstance(record, (tuple, list)) else (record,))[position]
     except (AttributeError, IndexError):
         raise JobFailed(
             f"`order_by` names {name!r}, which the record {brief(record)} does not have. "

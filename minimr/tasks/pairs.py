@@ -1,12 +1,12 @@
 """Grouping a mapper's `(key, value)` pairs."""
 
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, compress, islice, repeat, takewhile
+from itertools import chain, compress, islice, repeat
 from operator import length_hint
 from typing import Any
 
 from minimr.errors import JobFailed, brief
-from minimr.keys import PLAIN_TYPES, Key, rank, sort_order, sorted_keys
+from minimr.keys import PLAIN_TYPES, Key, rank, sort_order
 from minimr.shuffle.routing import Routing
 from minimr.shuffle.table import Table, gather
 from minimr.tasks.aggregates import Aggregate
@@ -17,19 +17,17 @@ from minimr.tasks.values import FIXED_SIZE, FIXED_SIZE_TYPES, column_memory, det
 
 NEW_KEY = 190  # A dict slot and a list, beside the key itself.
 _LONG_INT = 2 * FIXED_SIZE
-_FIRST_SHRINK = 64_000_000
 
 
 class PairBuffer(Buffer):
-    """Before it spills, it tries to combine the values, or to keep only the `top` ones."""
+    """Before it spills, it tries to combine the values."""
 
-    def __init__(
-        self, context: TaskContext, routing: Routing | None, aggregate: Aggregate | None, top: int | None
-    ) -> None:
+    _first_shrink = 64_000_000
+
+    def __init__(self, context: TaskContext, routing: Routing | None, aggregate: Aggregate | None) -> None:
         super().__init__(context, routing, context.file)
         self.pairs = 0
         self._aggregate = aggregate
-        self._top = top
         self._groups: dict[Key, list[Any]] = {}
         # For each group whose first value is a state, how many records that stands for.
         self._folded: list[int] = []
@@ -37,9 +35,12 @@ class PairBuffer(Buffer):
         self._limit = self._next_limit()
 
     def _next_limit(self) -> int:
-        if self._aggregate is None and self._top is None:
+        if not self._shrinks():
             return self._context.budget.buffer
-        return min(self._context.budget.buffer, max(_FIRST_SHRINK, 4 * self._memory))
+        return min(self._context.budget.buffer, max(self._first_shrink, 4 * self._memory))
+
+    def _shrinks(self) -> bool:
+        return self._aggregate is not None
 
     def feed(self, pairs: Iterator[Any]) -> None:
         # `ticks` counts the pairs in C, which keeps a counter out of the loop in `_take`.
@@ -104,7 +105,7 @@ class PairBuffer(Buffer):
         return self._limit - self._memory
 
     def _make_room(self) -> None:
-        if self._aggregate or self._top is not None:
+        if self._shrinks():
             with self._context.interlude("combine"):
                 self._shrink()
         if self._memory > self._context.budget.buffer // 2:
@@ -112,19 +113,9 @@ class PairBuffer(Buffer):
         self._limit = self._next_limit()
 
     def _shrink(self) -> None:
-        if self._top is not None:
-            self._keep_top(self._top)
-        else:
-            self._fold()
+        self._fold()
         values = list(chain.from_iterable(self._groups.values()))
         self._memory = column_memory(list(self._groups)) + NEW_KEY * len(self._groups) + column_memory(values)
-
-    def _keep_top(self, top: int) -> None:
-        keys = sorted_keys(self._groups)
-        groups = list(map(self._groups.__getitem__, keys))
-        starts = takewhile(top.__gt__, accumulate(map(len, groups), initial=0))
-        self._groups.clear()
-        self._groups.update((key, values[: top - start]) for key, values, start in zip(keys, groups, starts))
 
     def _fold(self) -> None:
         aggregate = self._aggregate
@@ -149,7 +140,7 @@ class PairBuffer(Buffer):
         self._context.subject = str
 
     def flush(self) -> None:
-        if self._groups and (self._aggregate or self._top is not None):
+        if self._groups and self._shrinks():
             self._shrink()
         if self._groups:
             unsorted = list(self._groups)

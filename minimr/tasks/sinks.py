@@ -16,6 +16,7 @@ from minimr.tasks.context import Objects, TaskContext
 from minimr.tasks.joined import Joined
 from minimr.tasks.pairs import PairBuffer
 from minimr.tasks.tally import TALLIED, TallyBuffer
+from minimr.tasks.top import TopBuffer
 from minimr.tasks.values import detach
 
 _MOST_RECORDS = 2048
@@ -77,8 +78,10 @@ class ShuffleSink(Sink):
         self._buffer: PairBuffer
         if shuffle.aggregate and shuffle.aggregate.name in TALLIED:
             self._buffer = TallyBuffer(context, shuffle.routing, shuffle.aggregate)
+        elif shuffle.top is not None:
+            self._buffer = TopBuffer(context, shuffle.top)
         else:
-            self._buffer = PairBuffer(context, shuffle.routing, shuffle.aggregate, shuffle.top)
+            self._buffer = PairBuffer(context, shuffle.routing, shuffle.aggregate)
 
     def feed(self, records: Iterator[Any]) -> None:
         if self._mapper:

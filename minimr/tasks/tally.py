@@ -22,7 +22,7 @@ class TallyBuffer(PairBuffer):
     """Counts pairs for as long as each adds one, and from then on is an ordinary `PairBuffer`."""
 
     def __init__(self, context: TaskContext, routing: Routing | None, aggregate: Aggregate) -> None:
-        super().__init__(context, routing, aggregate, None)
+        super().__init__(context, routing, aggregate)
         self._any_value = aggregate.name == "count"
         self._tally: Counter[Key] = Counter()
         self._tallying = True
