@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from numbers import Complex, Integral, Rational
 from operator import ne
 from typing import Any
@@ -29,9 +29,10 @@ KINDS = (
     _TIMEDELTA, _UUID, _ENUM, _FROZENSET, _TUPLE, _DATACLASS,
 ) = range(len(KINDS))  # fmt: skip
 
+_ORDERED_TYPES = frozenset({str, int, bool, bytes, date, type(None)})  # Where `<` works, it follows `rank`.
+_SIMPLE_TYPES = _ORDERED_TYPES | {float, Decimal}
 # Valid as keys whatever their value, and never NaN.
-PLAIN_TYPES = frozenset({str, int, bool, bytes, date, type(None)})
-_SIMPLE_TYPES = PLAIN_TYPES | {float, Decimal}
+PLAIN_TYPES = _ORDERED_TYPES | {datetime, time, timedelta}
 _MICROSECOND = timedelta(microseconds=1)
 
 
@@ -137,15 +138,16 @@ class NanKeys:
 
 def compare_natively(keys: Sequence[Key]) -> bool:
     """Whether `<` on any two of these keys either agrees with `rank` or raises TypeError."""
-    kinds = set(map(type, keys)) - PLAIN_TYPES
+    kinds = set(map(type, keys)) - _ORDERED_TYPES
     tuples = {kind for kind in kinds if issubclass(kind, tuple) and kind.__lt__ is tuple.__lt__}
     if not kinds - tuples <= {float, Decimal, datetime}:
         return False
     if kinds - tuples and any(map(ne, keys, keys)):
         return False
-    if datetime in kinds and any(getattr(key, "tzinfo", None) for key in keys):
+    if datetime in kinds and any(map(getattr, keys, repeat("tzinfo"), repeat(None))):
         return False
-    return not tuples or compare_natively(list(chain.from_iterable(k for k in keys if type(k) in tuples)))
+    nested = compress(keys, map(tuples.__contains__, map(type, keys)))
+    return not tuples or compare_natively(list(chain.from_iterable(nested)))
 
 
 def sorted_keys(keys: Iterable[Key]) -> list[Key]:

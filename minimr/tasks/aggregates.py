@@ -12,10 +12,12 @@ from typing import Any
 
 from minimr.errors import JobFailed, brief
 from minimr.keys import Key, rank
-from minimr.tasks.sums import partial_sum, rounded
+from minimr.tasks.sums import alike_sums, partial_sum, rounded
 from minimr.tasks.values import detach
 
 Groups = Sequence[Sequence[Any]]
+
+_KEYS_AT_ONCE = 256  # Few enough for their values to stay in the cache between passes.
 
 
 class Aggregate:
@@ -56,7 +58,11 @@ class Sum(Aggregate):
                     return totals
             except (TypeError, ArithmeticError):
                 pass
-        return self._each(partial_sum, keys, groups)
+        states = []
+        for start in range(0, len(groups), _KEYS_AT_ONCE):
+            some = slice(start, start + _KEYS_AT_ONCE)
+            states += alike_sums(groups[some]) or self._each(partial_sum, keys[some], groups[some])
+        return states
 
     def finish(self, states: list[Any]) -> list[Any]:
         return states if set(map(type, states)) == {int} else list(map(rounded, states))

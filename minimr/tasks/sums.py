@@ -6,7 +6,7 @@ A partial sum is itself something to add up: a number, a tuple of partial sums, 
 from collections.abc import Sequence
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, localcontext
 from functools import reduce
-from itertools import chain
+from itertools import chain, starmap
 from math import fsum, inf, isfinite
 from operator import add, neg
 from typing import Any
@@ -20,6 +20,43 @@ class Terms(list[Any]):
     __slots__ = ()
 
 
+def alike_sums(groups: Sequence[Sequence[Any]]) -> list[Any] | None:
+    """Each group's partial sum, with few Python calls. None unless the values are of one common kind."""
+    values = list(chain.from_iterable(groups))
+    kinds = set(map(type, values))
+    if kinds <= {int, bool}:
+        return list(map(sum, groups))
+    if kinds == {tuple} and len(set(map(len, values))) == 1 and values[0]:
+        columns = list(map(alike_sums, zip(*starmap(zip, groups))))
+        return None if None in columns else list(zip(*columns))
+    try:
+        if kinds == {Decimal}:
+            with localcontext(_EXACT):
+                return list(map(sum, groups))
+        if kinds == {float}:
+            return _float_sums(groups)
+        if kinds <= {float, Terms}:
+            return alike_sums(list(map(_spread, groups)))
+    except (ArithmeticError, ValueError):
+        pass
+    return None
+
+
+def _float_sums(groups: Sequence[Sequence[float]]) -> list[Any]:
+    """Two terms are nearly always enough, and the first two rounds of `_float_terms` run on all groups."""
+    highs = list(map(fsum, groups))
+    lows = list(map(fsum, map(chain, groups, zip(map(neg, highs)))))
+    rests = map(fsum, map(chain, groups, zip(map(neg, highs), map(neg, lows))))
+    return [
+        _float_terms(values) if rest else Terms((high, low)) if low else high + 0.0  # Never -0.0.
+        for values, high, low, rest in zip(groups, highs, lows, rests)
+    ]
+
+
+def _spread(values: Sequence[Any]) -> list[Any]:
+    return [term for value in values for term in (value if type(value) is Terms else (value,))]
+
+
 def partial_sum(values: Sequence[Any]) -> Any:
     kinds = set(map(type, values))
     if kinds <= {int, bool}:
@@ -27,7 +64,7 @@ def partial_sum(values: Sequence[Any]) -> Any:
     if kinds == {float}:
         return _float_terms(values)
     if Terms in kinds or any(issubclass(kind, float) for kind in kinds):
-        return _mixed_terms(list(chain.from_iterable(v if type(v) is Terms else (v,) for v in values)))
+        return _mixed_terms(_spread(values))
     if all(issubclass(kind, (tuple, list)) for kind in kinds):
         if len(set(map(len, values))) > 1:
             raise TypeError("the tuples differ in length")

@@ -12,6 +12,7 @@ from typing import Any
 
 from minimr.columns import Row
 from minimr.shuffle.codec import dumps
+from minimr.tasks.sums import Terms
 
 FIXED_SIZE_TYPES = frozenset({int, float, bool, type(None), date, datetime, time, timedelta})
 FIXED_SIZE = 40  # With the list slot that points to it.
@@ -75,11 +76,13 @@ def column_memory(column: Sequence[Any]) -> int:
     try:
         return "".join(column).__sizeof__() + 64 * len(column)
     except TypeError:
-        if FIXED_SIZE_TYPES.issuperset(map(type, column)):
-            return FIXED_SIZE * len(column)
-        if _are_atoms(map(type, column)):
-            return sum(map(getsizeof, column)) + 16 * len(column)
+        kinds = set(map(type, column))
+    if kinds <= FIXED_SIZE_TYPES:
+        return FIXED_SIZE * len(column)
+    if not kinds <= _ATOMS | {tuple, Terms}:
         return sum(detach(value)[1] for value in column)
+    items = [] if kinds <= _ATOMS else [item for v in column if type(v) not in _ATOMS for item in v]
+    return sum(map(getsizeof, column)) + 16 * len(column) + (column_memory(items) if items else 0)
 
 
 def text_size(items: Sequence[Any]) -> int:

@@ -1,0 +1,45 @@
+"""`reduce: sum` over many keys equals exact arithmetic, rounded once."""
+
+import math
+import random
+from decimal import Decimal
+from fractions import Fraction
+
+import pytest
+
+import minimr
+
+DRAWS = {
+    "prices": lambda rng: rng.randrange(10**6) / 100,
+    "any magnitude": lambda rng: rng.choice([-1, 1]) * 10.0 ** rng.choice([-200, -20, 0, 20, 200]),
+    "near overflow": lambda rng: rng.choice([1.5e308, -1.5e308, 0.1]),
+    "unbounded": lambda rng: rng.choice([0.1] * 9 + [math.inf, -math.inf, math.nan]),
+    "zeros": lambda rng: rng.choice([0.0, -0.0]),
+    "floats and integers": lambda rng: rng.choice([0.1, 2**60 + 1, -(2**60)]),
+    "long decimals": lambda rng: Decimal(f"{rng.randrange(10**40)}e-3"),
+    "tuples": lambda rng: (1, rng.random(), (Decimal(f"{rng.randrange(99)}e-3"), rng.random() * 1e17)),
+}
+
+
+def exact_sum(values):
+    if isinstance(values[0], tuple):
+        return tuple(map(exact_sum, zip(*values)))
+    if unbounded := [value for value in values if not math.isfinite(value)]:
+        return sum(unbounded)
+    total = sum(map(Fraction, values))
+    if isinstance(values[0], Decimal):
+        return Decimal(f"{total * 1000}e-3")
+    if not any(isinstance(value, float) for value in values):
+        return int(total)
+    return float(total) if abs(total) < 2**1024 else math.inf if total > 0 else -math.inf
+
+
+@pytest.mark.parametrize("settings", [{}, {"split_size": 9000, "reducers": 3}, {"memory": 100_000}])
+@pytest.mark.parametrize("kind", DRAWS)
+def test_sums_of_many_keys_are_exact(inline, kind, settings):
+    rng = random.Random(kind)
+    groups = {key: [DRAWS[kind](rng) for _ in range(rng.choice([1, 2, 7]))] for key in range(600)}
+    pairs = [(key, value) for key, values in groups.items() for value in values]
+    job = minimr.Job(input=minimr.records(rng.sample(pairs, len(pairs))), reduce=sum, sort=True)
+    found = [repr(total) for _, total in inline.run(job, **settings)]
+    assert found == [repr(exact_sum(values)) for values in groups.values()]
