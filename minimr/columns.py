@@ -67,12 +67,15 @@ class Row(dict[str, Any]):
         except KeyError:
             return default
 
+    def _own_columns(self) -> dict[object, Any]:
+        """As they were before any came or went, so that added names stay apart and each costs one lookup."""
+        if not hasattr(self, "_columns"):
+            self._columns = _by_folded_name(tuple(self))
+        return self._columns
+
     def __setitem__(self, name: str, value: Any) -> None:
         if not dict.__contains__(self, name):
-            # Noted before the first new name, so that added names stay apart and each costs one lookup.
-            if not hasattr(self, "_columns"):
-                self._columns = _by_folded_name(tuple(self))
-            column = self._columns.get(folded(name), name)
+            column = self._own_columns().get(folded(name), name)
             name = column if dict.__contains__(self, column) else name
         dict.__setitem__(self, name, value)
 
@@ -95,6 +98,7 @@ class Row(dict[str, Any]):
             self[name] = value
 
     def pop(self, name: str, *default: Any) -> Any:
+        self._own_columns()  # Else, once "id" is gone, assigning to it would replace "ID".
         if not dict.__contains__(self, name):
             names = tuple(self)
             position = find_column(name, names)

@@ -63,3 +63,9 @@ def test_columns_that_differ_only_in_case_stay_two(clone):
     row = clone(Row(id=1, ID=2))
     row["ID"] = 3
     assert (type(row), row) == (Row, {"id": 1, "ID": 3})
+
+
+def test_a_column_put_back_does_not_replace_its_twin():
+    row = Row(id="1", ID="2")
+    row["id"] = int(row.pop("id"))
+    assert row == {"id": 1, "ID": "2"}
