@@ -8,6 +8,7 @@ from typing import Any
 
 from minimr.blockstore import Store
 from minimr.errors import InvalidJob
+from minimr.report.words import counted
 from minimr.terminal import inert
 from minimr.units import format_size
 
@@ -107,10 +108,6 @@ def _note(text: str) -> None:
     print(inert(text), file=sys.stderr)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _print_table(rows: Sequence[Sequence[object]], alignments: str) -> None:
     cells = [[inert(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
@@ -122,14 +119,14 @@ def _print_table(rows: Sequence[Sequence[object]], alignments: str) -> None:
 
 def _summary(stat: dict[str, Any]) -> str:
     text = (
-        f"{stat['name']}: {format_size(stat['size'])} in {_counted(len(stat['blocks']), 'block')} "
-        f"on {_counted(len(stat['nodes']), 'node')}, {_counted(stat['replicas'], 'replica')} of each, "
+        f"{stat['name']}: {format_size(stat['size'])} in {counted(len(stat['blocks']), 'block')} "
+        f"on {counted(len(stat['nodes']), 'node')}, {counted(stat['replicas'], 'replica')} of each, "
         f"placed by {stat['placement']}"
     )
     if stat["key"] is None:
         return text
     if stat["unreadable"]:
-        text += f"\n{_counted(stat['unreadable'], 'record')} could not be read: stored, but not sampled"
+        text += f"\n{counted(stat['unreadable'], 'record')} could not be read: stored, but not sampled"
     return (
         f"{text}\nkey {stat['key']}, {stat['sample'] * 100:g}% sampled: "
         f"fd {stat['fd']:,.1f}, deviation {stat['deviation']:,.1f}"
@@ -188,7 +185,7 @@ def _stat(store: Store, name: str, **options: bool) -> None:
 
     for number, node in enumerate(stat["nodes"]):
         away = f", {node['distance']:,.1f} from its target" if node["histogram"] else ""
-        _say(f"\nnode {number}: {_counted(node['blocks'], 'block')}{away}  ({node['folder']})")
+        _say(f"\nnode {number}: {counted(node['blocks'], 'block')}{away}  ({node['folder']})")
         groups = zip(stat["groups"], node["histogram"], node["target"])
         if rows := [(f"  {label}", *drawn(held), *drawn(target)) for label, held, target in groups]:
             _print_table([("  key", "held", "", "target", ""), *rows], "<><><")
@@ -200,7 +197,7 @@ def _balance(store: Store, **options: Any) -> None:
         (key, *(f"{done[when][key]:,.1f}" for when in ("before", "after"))) for key in ("fd", "deviation")
     ]
     _print_table([("", "before", "after"), *rows], "<>>")
-    _say(f"Moved {done['moved']:,} of {_counted(done['blocks'], 'block')}.")
+    _say(f"Moved {done['moved']:,} of {counted(done['blocks'], 'block')}.")
 
 
 def _check(store: Store, repair: bool = False) -> int:

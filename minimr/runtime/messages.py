@@ -41,9 +41,6 @@ class Rest(NamedTuple):
     """The job is over: let go of its data."""
 
 
-ToWorker = Setup | Assign | Cede | Rest
-
-
 class Ready(NamedTuple):
     job: int
     host: str

@@ -85,7 +85,6 @@ class BlobReader:
         self._locations = locations
         self._host = host
         self._fetch = fetch
-        self.bytes_read = 0
 
     def read(self, source: int, blobs: Sequence[Blob]) -> list[memoryview]:
         if not blobs:
@@ -102,5 +101,4 @@ class BlobReader:
         for (_, size), data, content in zip(blobs, found, contents):
             if len(data) != size or crc32(content).to_bytes(4, "little") != data[-4:]:
                 raise DataLost(source)
-            self.bytes_read += size
         return contents
