@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Iterable
 
+from minimr.util.terminal import inert
+
 PACKAGE_FOLDER = os.path.dirname(__file__)
 
 
@@ -12,6 +14,15 @@ class MinimrError(Exception):
 
     traceback = ""  # Of the user's code, if that is what failed.
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows: the user's own frames, in the script and in the function that failed."""
+        from traceback import extract_tb, format_list
+
+        own = [frame for frame in extract_tb(self.__traceback__) if not is_engine_file(frame.filename)]
+        del own[:1]  # The notebook's own, which runs the cell.
+        text = f"{''.join(format_list(own))}{self.traceback}{type(self).__name__}: {self}"
+        return inert(text).split("\n")
+
 
 class InvalidJob(MinimrError):
     """The job file or the call is wrong. The command line exits with 2."""
@@ -19,6 +30,10 @@ class InvalidJob(MinimrError):
 
 class JobFailed(MinimrError):
     """The job began and could not finish. The command line exits with 1."""
+
+
+def is_engine_file(path: str) -> bool:
+    return path.startswith(PACKAGE_FOLDER + os.sep)
 
 
 def require_posix() -> None:

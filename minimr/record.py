@@ -120,6 +120,9 @@ class StepRecord(_Step, total=False):
     strategy: str  # repartition or broadcast
     copied: str  # The side that a broadcast copied: left or right.
     fused: bool  # Some of the step's work ran inside another step's tasks.
+    place: str  # Of the lambda that it is named after, such as job.py:12.
+    # By map, reduce or sort: the records that its reused tasks had read, and those of all its finished tasks.
+    reused: dict[str, tuple[int, int]]
 
 
 class _Worker(TypedDict):
@@ -199,6 +202,7 @@ class RunRecord(_Run, total=False):
     output: OutputRecord  # The output that this copy of the record was stored with.
     siblings: list[OutputRecord]  # Only in older records: other files that shared this record's name.
     error: str
+    resume: str  # How to go on from the work that a failed run has kept.
 
 
 def record_text(record: RunRecord) -> str:

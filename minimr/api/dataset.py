@@ -222,7 +222,7 @@ class Dataset(Generic[T]):
         return self._node
 
     def logical_plan(self) -> LogicalPlan:
-        return LogicalPlan("dataset", self._node)
+        return LogicalPlan("", self._node)
 
     def __repr__(self) -> str:
         node, calls = self._node, list[str]()
@@ -625,7 +625,7 @@ def write(
 
 class _Writes(tuple[Write, ...]):
     def logical_plan(self) -> LogicalPlan:
-        return LogicalPlan("dataset", self[-1], self[:-1])
+        return LogicalPlan("", self[-1], self[:-1])
 
 
 def narrowed(data: Dataset[Any], source: SourceOptions, step: PlanStep | None) -> Dataset[Any]:

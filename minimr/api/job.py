@@ -100,8 +100,13 @@ class Job:
         return replace(step, name=name, output=output_of(step, self.document, path))
 
     def _default_name(self, step: Step) -> str:
-        """Its operation, with a number if that name is taken."""
-        operation = "join" if step.join else "reduce" if step.reduce or step.aggregate else "map"
+        """What it does, such as map+reduce, with a number if that name is taken."""
+        does = {
+            "join": step.join,
+            "map": step.map or step.filter or step.map_batches,
+            "reduce": step.reduce or step.aggregate,
+        }
+        operation = "+".join(name for name, given in does.items() if given) or "map"
         taken = {name for earlier in self.steps for name in (earlier.name, *(earlier.split or ()))}
         numbered = (f"{operation} {number}" for number in count(len(self.steps) + 1))
         return next(name for name in chain([operation], numbered) if name not in taken)

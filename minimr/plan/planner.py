@@ -22,6 +22,7 @@ from minimr.plan.text_numbers import check_order
 from minimr.record import StepRecord
 from minimr.task.budget import Budget
 from minimr.task.task import Sink
+from minimr.util.callables import lambda_place
 
 # Each operator of a task is a frame on the stack, and a user's function needs room there too.
 _MOST_FUSED = 64
@@ -86,6 +87,11 @@ class Planner:
                 run, demand, step, self.notes[step], resolved.distribution(steps[step])
             )
             node.prepare(self.contexts[node])
+            # Not part of the name, or a new line in the script would keep the step's work from being reused.
+            if "lambda" in steps[step].name and (
+                places := list(filter(None, map(lambda_place, node.functions)))
+            ):
+                self.notes[step].setdefault("place", places[-1])
         self.inputs = [context.input for context in self.contexts.values() if context.input]
         self.columns: dict[Node, ColumnNames] = {}  # As far as they are known before any work.
         self._declared = self._check_columns()

@@ -13,7 +13,7 @@ from minimr.plan.settings import Distribution, PlanStep
 
 
 class LogicalPlan(NamedTuple):
-    name: str
+    name: str  # Empty for a chain.
     result: Node  # Its records go to the caller, unless it is an output.
     others: tuple[Node, ...] = ()  # Further nodes that must run, such as an earlier step with an output.
     settings: Mapping[str, Any] = {}

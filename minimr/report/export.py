@@ -29,7 +29,7 @@ def findings_of(verdict: Verdict, workers: int | None = None) -> Json:
     run, main, finding = verdict.run, verdict.measures.main, verdict.finding
 
     def step_name(number: int | None) -> str | None:
-        return None if number is None else run["steps"][number]["name"]
+        return None if number is None else verdict.measures.steps[number].name
 
     def slowest(kind: str) -> list[Json]:
         items = [item for item in verdict.slowest if item["kind"] == kind][:_MOST_SLOW]
@@ -59,8 +59,13 @@ def findings_of(verdict: Verdict, workers: int | None = None) -> Json:
             for share in verdict.shares
         ],
         "steps": [
-            {"name": step["name"], "seconds": _floor(sum(verdict.step_seconds(number).values()))}
-            for number, step in enumerate(run["steps"])
+            {
+                "name": step.name,
+                "seconds": _floor(sum(verdict.step_seconds(step.number).values())),
+                "records_in": step.record.get("records_in"),
+                "records_out": step.record.get("records_out"),
+            }
+            for step in verdict.measures.steps
         ],
         "profile": [
             {
@@ -115,7 +120,7 @@ def _events(verdict: Verdict) -> Iterator[Json]:
         yield {"ph": "M", "name": "thread_name", "tid": _thread(worker), "args": {"name": f"worker {worker}"}}
     for step in verdict.measures.steps:
         for task in step.tasks:
-            for event in _task_events(task, clipped(step.record["name"])):
+            for event in _task_events(task, clipped(step.name, 70)):
                 yield {"tid": _thread(task.worker), **event}
     for record in verdict.run.get("workers", ()):
         for moment, cpu, rss in record["samples"]:

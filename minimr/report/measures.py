@@ -1,13 +1,12 @@
 """The figures of a run: its tasks by stage and by reducer, what each spent its time on, and how even they were."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from minimr.record import KIND_OF_PHASE, HotKey, Phase, RunRecord, SlowItem, StepRecord, TaskRecord
-from minimr.report.words import clipped
+from minimr.report.words import clipped, is_unnamed, step_names
 
 # A failed run names reducers that never started. They get a row each, unless they would swamp the rest.
 _MOST_UNSTARTED = 64
@@ -15,7 +14,6 @@ _FAN_OUT, _MANY_ROWS = 5, 10_000
 # With this much memory, a map's spill is a sort that it had to do in any case, and more would not save it.
 _AMPLE_MEMORY = 100_000_000
 _MANY_SPILLS = 8  # For each map.
-_OPERATION = re.compile(r"(map|reduce|join)( #?\d+)?")
 
 
 class TimeUse(NamedTuple):
@@ -90,8 +88,9 @@ class WholeKey(NamedTuple):
 class StepMeasures:
     """One step's attempts, its reducers, and how evenly those were loaded."""
 
-    def __init__(self, record: StepRecord, number: int) -> None:
+    def __init__(self, record: StepRecord, number: int, name: str) -> None:
         self.record = record
+        self.name = name
         self.number = number
         self.tasks = [TaskMeasures(task, number) for task in record["tasks"]]
         attempts: dict[int, list[TaskMeasures]] = {}
@@ -119,8 +118,8 @@ class StepMeasures:
     @property
     def title(self) -> str:
         """A step without a name is called after its operation, and "a map of the step reduce" would puzzle."""
-        name = clipped(self.record["name"])
-        return f"step {self.number + 1} ({name})" if _OPERATION.fullmatch(name) else f"step {name}"
+        name = clipped(self.name, 70)
+        return f"step {self.number + 1} ({name})" if is_unnamed(name) else f"step {name}"
 
     def _whole(self, hot: HotKey) -> WholeKey | None:
         """None if the key's task cannot be told, or if the key is not large enough to explain that task's time."""
@@ -237,7 +236,9 @@ class Measures:
 
     def __init__(self, run: RunRecord) -> None:
         self.run = run
-        self.steps = [StepMeasures(step, number) for number, step in enumerate(run["steps"])]
+        self.steps = [
+            StepMeasures(run["steps"][n], n, name) for n, name in enumerate(step_names(run["steps"]))
+        ]
         self.tasks = [task for step in self.steps for task in step.tasks]
         self.workers = sorted({t.worker for t in self.tasks} | {w["worker"] for w in run.get("workers", ())})
         self.seconds = max(run["seconds"], 1e-4, *(task.end for task in self.tasks))

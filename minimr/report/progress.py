@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, TextIO
 
-from minimr.report.words import clipped, columns_of, duration
+from minimr.report.words import clipped, columns_of, duration, is_unnamed
 from minimr.scheduler.progress import Observer, Progress
 
 _QUIET_START = 0.3
@@ -31,7 +31,7 @@ def observer_for(wanted: bool, in_process: bool) -> Observer:
 def _stage_of(progress: Progress) -> str:
     step = clipped(progress.step, 24)
     # A step with no name of its own is called after its operation, and "reduce: map" would puzzle.
-    return progress.kind if step in ("map", "reduce", "join") else f"{step}: {progress.kind}"
+    return progress.kind if is_unnamed(step) and " " not in step else f"{step}: {progress.kind}"
 
 
 def _rest_of(progress: Progress) -> str:

@@ -27,6 +27,10 @@ def draw(record: RunRecord) -> str | None:
 
 def save_failure(error: JobFailed, record: RunRecord, resolved: ResolvedJob, inputs: list[str]) -> None:
     """Keeps the record and report, and says where in the error. No trouble here may hide that error."""
+    for step in record["steps"]:
+        if "place" in step:
+            named = f"\n  in the step {step['name']!r}"
+            error.args = (str(error).replace(named, f"{named} at {step['place']}"),)
     record["error"] = f"{error}\n\n{error.traceback}".rstrip()
     cache = cache_folder()
     aside = cache and os.path.join(cache, "last-failure")

@@ -178,30 +178,36 @@ def _failure(run: Measures) -> Cause:
     broken = [task for task in latest.values() if task.record["state"] in ("failed", "lost", "timed out")]
     done = f"{counted(sum(task.succeeded for task in run.tasks), 'task')} had finished"
     detail = f"It ended after {duration(run.run['seconds'])}, when {done}. No output was published."
-    advice = "Mend what the error names, and run the job again."
-    if not broken:
-        return Cause("failure", "", 0, f"The job {stopped}.", detail, advice)
-    task = max(broken, key=lambda task: task.end)
-    step, state = _failed_step(run, task), task.record["state"]
+    advice = (
+        f"Mend what the error names, and {'resume the job' if 'resume' in run.run else 'run the job again'}."
+    )
+    task = max(broken, key=lambda task: task.end, default=None)
+    step = _failed_step(run, task)
+    where = f" in {step.title}" if step and len(run.steps) > 1 else f" in {task.title}" if task else ""
+    if not task:
+        return Cause("failure", "", 0, f"The job {stopped}{where}.", detail, advice, step and step.number)
+    state = task.record["state"]
     return Cause(
         "failure",
         task.title,
         0,
-        f"The job {stopped} in {step.title if len(run.steps) > 1 else task.title}.",
+        f"The job {stopped}{where}.",
         detail,
         f"{advice} With `workers: 0`, a debugger can stop in the function."
         if state == "failed"
         else against_losses(state),
-        step.number,
+        step and step.number,
         task,
         f"{state}: {first_line(task.record.get('error') or task.title, 70)}",
     )
 
 
-def _failed_step(run: Measures, task: TaskMeasures) -> StepMeasures:
-    """Several steps can be fused into the task, and its error says which one raised."""
-    place = task.record.get("error", "").rpartition("\n  in the step ")[2]
-    return next((s for s in run.steps if place.startswith(repr(s.record["name"]))), run.steps[task.step])
+def _failed_step(run: Measures, task: TaskMeasures | None) -> StepMeasures | None:
+    """Several steps can be fused into a task, and the error says which one raised."""
+    message = run.run.get("error", "").partition("\n\nTraceback ")[0]
+    place = message.rpartition("\n  in the step ")[2]
+    named = (step for step in run.steps if place.startswith(repr(step.record["name"])))
+    return next(named, task and run.steps[task.step])
 
 
 def judge_all(

@@ -1,8 +1,12 @@
 """Numbers, kinds of work and users' text, as every report words them."""
 
 import os
+import re
+from collections import Counter
+from collections.abc import Sequence
 from typing import TextIO
 
+from minimr.record import StepRecord
 from minimr.util.terminal import inert
 
 _KINDS = {
@@ -39,6 +43,27 @@ def name_of(kind: str, name: str = "", role: str = "") -> str:
     if kind == "setup":
         return f"the per_worker set-up {clipped(name)}"
     return f"sorting for {clipped(name)}" if name else _KINDS.get(kind, clipped(kind))
+
+
+def step_names(steps: Sequence[StepRecord]) -> list[str]:
+    """As reports show them: `map(lambda) at job.py:12`, with a number only among lambdas of one line."""
+    names, uses = [], Counter[str]()
+    for step in steps:
+        name = step["name"]
+        if "place" in step:
+            name = f"{re.sub(r' #[0-9]+$', '', name)} at {step['place']}"
+        uses[name] += 1
+        names.append(name if uses[name] == 1 else f"{name} #{uses[name]}")
+    return names
+
+
+def is_unnamed(step: str) -> bool:
+    """Whether a job's step is only called after what it does, such as map+reduce."""
+    return bool(re.fullmatch(r"(\+?(map|reduce|join))+( #?\d+)?", step))
+
+
+def about(seconds: float) -> str:
+    return duration(seconds) if seconds < 0.00095 else f"about {duration(seconds)}"
 
 
 def duration(seconds: float) -> str:

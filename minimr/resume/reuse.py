@@ -34,7 +34,7 @@ from minimr.ops.read import Read
 from minimr.plan.planner import Planner
 from minimr.plan.resolved import ResolvedJob
 from minimr.plan.stages import Stage
-from minimr.record import ReuseNote
+from minimr.record import ReuseNote, RunRecord
 from minimr.resume.journal import Divided, Entry, Freed, JobName, KeptFolder, Line, Planned, TaskKey, Used
 from minimr.resume.usage_logs import UsageLogs, UsedSoFar
 from minimr.scheduler.events import KeptSpan
@@ -74,6 +74,15 @@ class _StageKeys:
         self.unkept = ""  # Why some of its finished work could not be kept.
         self.adopted: set[int] = set()  # Works.
         self.committed: set[int] = set()
+        self.sizes: dict[int, tuple[int, int]] = {}  # By work, its task and how many records it has read.
+
+    def parts_of_steps(self, task: int) -> dict[str, str]:
+        """By step that the task works for: whether that is its map, its reduce or its sort."""
+        fused = self.stage.specs[task].task
+        if not isinstance(fused, FusedTask):  # It only prepares for other tasks.
+            return {}
+        parts = dict.fromkeys([fused.step, *(operator.step for operator in fused.operators)], "map")
+        return parts | {self.step: self.stage.kind if self.stage.kind in ("reduce", "sort") else "map"}
 
 
 class _Commit(NamedTuple):
@@ -300,7 +309,9 @@ class KeptWork:
             for task, key in enumerate(self._keys(own)):
                 entries = [] if isinstance(key, str) else self._choose(key, own, task, taken)
                 taken.update(entry.work for entry in entries)
-                own.adopted.update(entry.work for entry in entries)
+                for entry in entries:
+                    own.adopted.add(entry.work)
+                    own.sizes[entry.work] = task, self._adoptable[entry.work].task_result.records_in
                 ends = [START, *(end for entry in entries for end in (entry.start, entry.stop)), END]
                 has_gap = ends[::2] != ends[1::2]
                 if has_gap and not own.reason:
@@ -417,15 +428,23 @@ class KeptWork:
             return "its options have changed"
         return f"its input is new or has changed{_naming(own.stage.specs[task].label)}"
 
-    def notes(self) -> list[ReuseNote]:
+    def note_reuse(self, record: RunRecord) -> None:
         notes: dict[str, ReuseNote] = {}
+        shares: defaultdict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
         for own in self._stages if self._reuses else ():
             note = notes.setdefault(own.step, ReuseNote(step=own.step, reused=0, run=0, reason=""))
             note["reused"] += len(own.adopted - own.committed)
             note["run"] += len(own.committed)
             lost = _DAMAGED if own.committed else ""
             note["reason"] = note["reason"] or own.reason or lost
-        return list(notes.values())
+            for work, (task, records) in own.sizes.items():
+                for step, part in own.parts_of_steps(task).items():
+                    reused, whole = shares[step].get(part, (0, 0))
+                    shares[step][part] = reused + records * (work not in own.committed), whole + records
+        if notes:
+            record["reuse"] = list(notes.values())
+            for noted in record["steps"]:
+                noted["reused"] = shares[noted["name"]]
 
     # Keeping
 
@@ -436,6 +455,7 @@ class KeptWork:
             self._revised.add(work.id)
         self._newly_freed.discard(work.id)
         self._stages[work.stage].committed.add(work.id)
+        self._stages[work.stage].sizes[work.id] = work.task.number, result.task_result.records_in
         self._written += filter(None, [result.task_result.location])
         used, result = self._used.pop(result.attempt), result._replace(usage=None)
         commit = _Commit(self._stages[work.stage], work, result, work.id in self._revised, used)

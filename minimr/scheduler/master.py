@@ -25,7 +25,7 @@ from minimr.scheduler.relay import replay_log, replay_warning
 from minimr.scheduler.scheduler import Scheduler, TaskSpan
 from minimr.task.budget import Budget
 from minimr.task.context import CACHED
-from minimr.task.failures import Failure, failure_of
+from minimr.task.failures import Failure, failure_of, unwrapped
 from minimr.task.user_context import any_can_close
 
 T = TypeVar("T")
@@ -477,5 +477,8 @@ def _error(failure: Failure, error: Any = None) -> Exception:
     kind = InvalidJob if failure.invalid_job else Unpicklable if failure.unpicklable else JobFailed
     raised = kind(failure.message)
     raised.traceback = failure.traceback
-    raised.__cause__ = error or (WorkerTraceback(f"\n\n{failure.traceback}") if failure.traceback else None)
+    if error:  # It was raised in this process, so a debugger can go to its frames.
+        raised.__cause__ = unwrapped(error)[0]
+    elif failure.traceback:
+        raised.__cause__ = WorkerTraceback(f"\n\n{failure.traceback}")
     return raised

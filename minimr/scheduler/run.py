@@ -1,21 +1,26 @@
 """One run of a job on a back end, from finding its input to publishing its output."""
 
+import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from traceback import walk_stack
 from typing import NamedTuple, Protocol
 
 from minimr.data.blobs import Unpicklable
 from minimr.data.record_file import RecordFile
+from minimr.errors import is_engine_file
+from minimr.io.fs.remote import shown
 from minimr.io.fs.scratch import scratch_parent
 from minimr.io.write.appends import JobDigest
 from minimr.ops.cache import Cache
 from minimr.ops.write import Write
 from minimr.plan.pipeline import Records
 from minimr.plan.planner import Planner
-from minimr.plan.resolved import ResolvedJob
+from minimr.plan.resolved import LogicalPlan, ResolvedJob
 from minimr.plan.stages import Planning, Replan
-from minimr.record import ReuseNote, RunRecord
+from minimr.record import RunRecord
 from minimr.scheduler.master import CacheLost, Master, WorkKeeper
 from minimr.scheduler.outputs import JobOutputs
 from minimr.scheduler.progress import Observer
@@ -40,7 +45,7 @@ class RunKeeper(WorkKeeper, Protocol):
 
     def options(self, options: TaskOptions) -> TaskOptions: ...
 
-    def notes(self) -> list[ReuseNote]: ...
+    def note_reuse(self, record: RunRecord) -> None: ...
 
     def end(self, succeeded: bool) -> None: ...
 
@@ -66,7 +71,7 @@ class JobRun:
         self._job_digest = job_digest
         self._keep_work = keep_work
         self._kept: RunKeeper | None = None
-        self.recorder = Recorder(resolved.plan.name)
+        self.recorder = Recorder(resolved.plan.name or _name_of_chain(resolved.plan))
         self._resolved = resolved
         self._settings = resolved.settings
         self._backend = backend
@@ -120,6 +125,8 @@ class JobRun:
         finally:
             with uninterrupted():
                 cleanup.close()
+            if not succeeded and (advice := self.advice()):
+                self.recorder.record["resume"] = advice
         record = self.recorder.record
         return Completed(record, self._returned, finished.columns, self.inputs, self._outputs.records(record))
 
@@ -157,8 +164,8 @@ class JobRun:
         return finished
 
     def _note_reuse(self) -> None:
-        if self._kept and (notes := self._kept.notes()):
-            self.recorder.record["reuse"] = notes
+        if self._kept:
+            self._kept.note_reuse(self.recorder.record)
 
     def _launch(self, planner: Planner, budget: Budget) -> Launch:
         settings, kept = self._settings, self._kept
@@ -209,3 +216,13 @@ class JobRun:
         results = self._master.results()
         record = self.recorder.finish("succeeded", results)
         self._outputs.publish(record, [result.skipped.path for result in results if result.skipped.path])
+
+
+def _name_of_chain(plan: LogicalPlan) -> str:
+    """That of its output, or else of the script that runs it. A notebook has no script."""
+    if isinstance(plan.result, Write):
+        return os.path.basename(os.path.abspath(shown(plan.result.output.path)))
+    callers = (
+        frame for frame, _ in walk_stack(sys._getframe()) if not is_engine_file(frame.f_code.co_filename)
+    )
+    return str(os.path.basename(next(callers).f_globals.get("__file__") or "dataset"))

@@ -1,13 +1,20 @@
-"""The records that an attempt skips. They go to a file, and only a few of them stay in memory."""
+"""The records that an attempt skips. They go to a file, and only a few of them stay in memory.
+
+Each line of that file is a `BadRecordNote`. If a function failed on a record that JSON can hold, the line also has
+that under "record", so that a later job can read it.
+"""
 
 import json
 import os
 from collections.abc import Container, Iterable, Mapping
-from typing import NamedTuple, TextIO
+from contextlib import suppress
+from typing import Any, NamedTuple, TextIO
 
 from minimr.data.batch import BadRecord
-from minimr.errors import JobFailed, brief
+from minimr.data.values import json_line
+from minimr.errors import JobFailed, MinimrError, brief
 from minimr.record import BadRecordNote
+from minimr.task.failures import TooManySkipped
 
 MOST_SAMPLES = 20
 _SAMPLE_CHARACTERS = 200
@@ -52,7 +59,7 @@ class ErrorLimit(NamedTuple):
         """Fails the job if the limit is sure to be passed. With `goes_on`, all steps but those have ended."""
         tallies = summed([self.before, *running])
         errors = sum(tally.errors for tally in tallies.values())
-        for function, tally in tallies.items():
+        for function, tally in sorted(tallies.items(), key=lambda entry: -entry[1].errors):
             if not tally.errors or not (note := tally.last_error):
                 continue
             if self.allowed >= 1:
@@ -99,7 +106,7 @@ class BadRecordLog:
     def skip(self, bad: BadRecord) -> None:
         note = BadRecordNote(file=bad.path, line=bad.line_of(), cause=bad.cause, text=bad.text)
         if self.skipped.unreadable == self._most_unreadable:
-            raise JobFailed(too_many_bad_records(note, self._most_unreadable))
+            raise TooManySkipped(too_many_bad_records(note, self._most_unreadable))
         self._keep(
             note,
             self.skipped._replace(unreadable=self.skipped.unreadable + 1, last_unreadable=_shortened(note)),
@@ -108,20 +115,27 @@ class BadRecordLog:
     def tally(self, function: FunctionName) -> CallCounts:
         return self.tallies.setdefault(function, CallCounts())
 
-    def skip_error(self, note: BadRecordNote, operator: str = "reduce") -> None:
+    def skip_error(self, note: BadRecordNote, operator: str = "reduce", *given: Any) -> None:
+        """The record is `given` unless the function was called for a key."""
+        whole = {}
+        for record in given:
+            with suppress(MinimrError):  # JSON cannot hold it, so its `repr` must do.
+                text = json_line(record).decode().rstrip()
+                whole["record"] = json.loads(text)
+                note["text"] = note["text"] if type(record) is str else text
         tally = self.tally((note["step"], operator))
         tally.last_error = _shortened(note)
         tally.errors += 1
         self.limit.check(self.tallies)
-        self._keep(note, self.skipped._replace(errors=self.skipped.errors + 1))
+        self._keep(note, self.skipped._replace(errors=self.skipped.errors + 1), **whole)
 
-    def _keep(self, note: BadRecordNote, counted: Skipped) -> None:
+    def _keep(self, note: BadRecordNote, counted: Skipped, **more: Any) -> None:
         samples = (*counted.samples, _shortened(note))[:MOST_SAMPLES]
         self.skipped = counted._replace(samples=samples, path=self._path)
         if self._path:
             try:
                 self._file = self._file or open(self._path, "w", 1, "ascii")  # noqa: SIM115
-                self._file.write(json.dumps(note) + "\n")
+                self._file.write(json.dumps({**note, **more}) + "\n")
             except OSError as error:
                 raise JobFailed(f"Cannot write the skipped records to {self._path}: {error}") from None
 
@@ -139,7 +153,7 @@ def too_many_bad_records(note: BadRecordNote, allowed: int) -> str:
 
 
 def too_many_errors(note: BadRecordNote, allowed: float, count: str = "") -> JobFailed:
-    error = JobFailed(
+    error = TooManySkipped(
         f"{note['cause']}\n  {where(note)}\n  {count}That is more than `max_errors` allows ({allowed})."
     )
     error.traceback = note.get("traceback", "")

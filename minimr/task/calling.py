@@ -82,7 +82,9 @@ class Calling(Operator):
         """What stands for the outputs of a call that has raised: nothing if the record may be skipped."""
         if not may_skip(error, context):
             raise context.failure(self.step, *() if self.by_key else (record,)) from error
-        context.bad_records.skip_error(error_note(self.step, self.subject(record), error, context), self.name)
+        subject = self.subject(record)
+        note = error_note(self.step, subject, error, context)
+        context.bad_records.skip_error(note, self.name, *() if self.by_key else (subject,))
         return ()
 
     def subject(self, record: Any) -> Any:

@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 from minimr.data.blobs import DataLost, Unpicklable
 from minimr.data.columns import MissingColumn, header_hint
-from minimr.errors import PACKAGE_FOLDER, InvalidJob, MinimrError, suggestion
+from minimr.errors import InvalidJob, JobFailed, MinimrError, is_engine_file, suggestion
 
-_ENGINE = PACKAGE_FOLDER + os.sep
 _COLLECTIONS = os.path.dirname(collections.__file__) + os.sep
 
 
 class StepError(Exception):
     """Says where in the job its `__cause__` was raised. Its text is that place."""
+
+
+class TooManySkipped(JobFailed):
+    """Its message has the place of the fault. The step that was pulling records at the time is not to blame."""
 
 
 class Failure(NamedTuple):
@@ -27,9 +30,15 @@ class Failure(NamedTuple):
     unpicklable: bool = False
 
 
-def failure_of(error: BaseException, error_context: str = "") -> Failure:
+def unwrapped(error: BaseException, place: str = "") -> tuple[BaseException, str]:
+    """The error as it was first raised, and the place that the innermost `StepError` gives for it."""
     while isinstance(error, StepError) and error.__cause__:
-        error, error_context = error.__cause__, str(error)
+        error, place = error.__cause__, str(error)
+    return error, "" if isinstance(error, TooManySkipped) else place
+
+
+def failure_of(error: BaseException, error_context: str = "") -> Failure:
+    error, error_context = unwrapped(error, error_context)
     if isinstance(error, DataLost):
         return Failure("Its input in the scratch folder was damaged or missing.", lost_source=error.source)
     place = f"\n  {error_context}" if error_context else ""
@@ -62,7 +71,7 @@ def _foreign_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummar
     return [
         frame
         for frame, callee in zip(stack, callees)
-        if not (callee if frame.filename.startswith(_COLLECTIONS) else frame.filename).startswith(_ENGINE)
+        if not is_engine_file(callee if frame.filename.startswith(_COLLECTIONS) else frame.filename)
     ]
 
 

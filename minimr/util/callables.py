@@ -1,5 +1,6 @@
 """What can be told of a user's function without calling it."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from types import CellType, CodeType, FunctionType
@@ -55,6 +56,15 @@ def is_pairwise(function: Any) -> bool:
     has_own_globals = any(name in function.__globals__ for name in code.co_names)  # Such as another `max`.
     known = ((own.__code__.co_code, own.__code__.co_names) for own in _PAIRWISE)
     return not has_own_globals and (code.co_code, code.co_names) in known
+
+
+def lambda_place(function: Any) -> str:
+    """Where a lambda is written, such as job.py:12. Empty for a function that has a name."""
+    while isinstance(function, partial):
+        function = function.func
+    if not isinstance(function, FunctionType) or function.__name__ != "<lambda>":
+        return ""
+    return f"{os.path.basename(function.__code__.co_filename)}:{function.__code__.co_firstlineno}"
 
 
 def function_name(function: Any) -> str:

@@ -21,7 +21,7 @@ def test_a_step_reads_the_one_before_it(engine):
     steps = [{"reduce": "count"}, {"map": lambda pair: [(pair[1], pair[0])], "reduce": list, "sort": True}]
     result = engine.run(Job(input=records((letter, 1) for letter in "abacb"), steps=steps))
     assert [(count, sorted(letters)) for count, letters in result] == [(1, ["c"]), (2, ["a", "b"])]
-    assert [step["name"] for step in result.record["steps"]] == ["reduce", "reduce 2"]
+    assert [step["name"] for step in result.record["steps"]] == ["reduce", "map+reduce"]
 
 
 def test_a_named_step_can_be_read_by_several_later_ones(engine):
