@@ -1,4 +1,4 @@
-"""Jobs as chains of methods.
+"""Jobs as chains of methods. The larger operations are imported on first use, which a small job would feel.
 
 >>> import minimr
 >>> words = minimr.records(["to be", "or not to be"]).flat_map(str.split)
@@ -41,22 +41,14 @@ from minimr.data.fields import KeyFields
 from minimr.data.schema import type_names
 from minimr.errors import InvalidJob, brief
 from minimr.io.fs.remote import shown
-from minimr.ops.aggregation import Aggregation
-from minimr.ops.batches import ApplyToBatches, MapBatches
 from minimr.ops.cache import Cache, CacheClaim
-from minimr.ops.count_distinct import counted_by_key, with_distinct_counts
-from minimr.ops.distinct import Distinct
 from minimr.ops.given import Given
 from minimr.ops.group import Group
-from minimr.ops.join import Join
-from minimr.ops.join_sides import JoinSpec
 from minimr.ops.limit import Limit
 from minimr.ops.map import Apply, Filter, FlatMap, Map
-from minimr.ops.random_order import RandomOrder
 from minimr.ops.read import Read
 from minimr.ops.sample import Sample
 from minimr.ops.select import Select
-from minimr.ops.sort import Sort
 from minimr.ops.union import Union
 from minimr.ops.value_key import ValueKey
 from minimr.ops.with_index import WithIndex
@@ -310,6 +302,8 @@ class Dataset(Generic[T]):
         **keys: Unpack[CallKeys],
     ) -> Dataset[Any]:
         """`f` gets up to `size` records as a list, a DataFrame, an Arrow table or a dict of arrays, and returns any."""
+        from minimr.ops.batches import ApplyToBatches, MapBatches
+
         argument("map_batches", "`format`", format, typed.BatchFormat)
         function = _checked("map_batches", function_of, f, "batch", may_wait=True)
         size, options = (
@@ -342,6 +336,8 @@ class Dataset(Generic[T]):
 
     def shuffle(self, seed: int = 0) -> Dataset[T]:
         """All records in a random order: the same for the same `seed`, however the work is divided."""
+        from minimr.ops.random_order import RandomOrder
+
         return self._then(RandomOrder(self._node, self._step("shuffle"), _seed("shuffle", seed)))
 
     def union(self, *others: Dataset[U] | Result[U]) -> Dataset[T | U]:
@@ -353,6 +349,8 @@ class Dataset(Generic[T]):
 
     def distinct(self, key: KeyOf[T] | None = None) -> Dataset[T]:
         """The first record of each key, in input order. With no key, of each set of equal records."""
+        from minimr.ops.distinct import Distinct
+
         fields = None if key is None else _bare(_key("distinct", key))
         return self._then(Distinct(self._node, self._step("distinct"), fields))
 
@@ -435,9 +433,10 @@ class Dataset(Generic[T]):
         given = for_node(reducing)
         step = self._step(f"{method}({key or reducing.built_in or function_name(given)})")
         if given == "count_distinct":
-            return Dataset(
-                counted_by_key(self._node, step, key, value, self._in_order), self._claims
-            )._in_step(self._own_step)
+            from minimr.ops.count_distinct import counted_by_key
+
+            counts = counted_by_key(self._node, step, key, value, self._in_order)
+            return Dataset(counts, self._claims)._in_step(self._own_step)
         sorting = bool(order) if not order or order.key is None else ValueKey(order.key)
         node = Group(self._node, step, key, value, given, combining, sorting, self._in_order)
         return self._then(node)
@@ -463,6 +462,9 @@ class Dataset(Generic[T]):
         return self._aggregate(KeyFields((), False), columns)
 
     def _aggregate(self, key: KeyFields, columns: Mapping[str, Any]) -> Dataset[Row]:
+        from minimr.ops.aggregation import Aggregation
+        from minimr.ops.count_distinct import with_distinct_counts
+
         checked_columns = _checked("aggregate", Aggregates, columns).results
         results = {name: (field, for_node(reducer)) for name, (field, reducer) in checked_columns.items()}
         step = self._step(f"aggregate({key})" if key.fields else "aggregate")
@@ -503,6 +505,9 @@ class Dataset(Generic[T]):
         self, other: Any, on: Any = None, right_on: Any = None, how: Any = "inner", select: Any = None
     ) -> Dataset[Any]:
         """Merged dicts; or `(left, right)` if either side's records are not dicts, with None for a missing side."""
+        from minimr.ops.join import Join
+        from minimr.ops.join_sides import JoinSpec
+
         right = _dataset("join", other)
         argument("join", "`how`", how, typed.How)
         if how == "cross" and (on is not None or right_on is not None):
@@ -517,6 +522,8 @@ class Dataset(Generic[T]):
 
     def order_by(self, *terms: KeyOf[T]) -> Dataset[T]:
         """Sorted by columns or positions, such as `"price desc"` or `0`, or by functions. Ties keep their order."""
+        from minimr.ops.sort import Sort
+
         fields = [field for term in terms or [()] for field in _key("order_by", term).fields]
         return self._then(Sort(self._node, self._step("order_by"), fields))
 

@@ -17,6 +17,7 @@ from minimr.config import typed
 from minimr.config.job import overridden, resolved_settings
 from minimr.config.typed import takes
 from minimr.errors import PACKAGE_FOLDER, InvalidJob, JobFailed, MinimrError
+from minimr.util.signals import uninterrupted
 from minimr.util.terminal import inert
 
 if TYPE_CHECKING:
@@ -186,9 +187,13 @@ def _new_backend(cluster: Any, workers: int) -> Backend:
         from minimr.backends.inline import InlineBackend
 
         return InlineBackend()
-    from minimr.backends.process import ProcessBackend
+    from minimr.backends.pool import ProcessPool
 
-    return ProcessBackend(workers)
+    with uninterrupted():  # Until there is a back end, nothing would stop the processes.
+        pool = ProcessPool(workers)
+        from minimr.backends.process import ProcessBackend
+
+        return ProcessBackend(pool)
 
 
 def _close_all(backends: dict[object, Backend]) -> None:

@@ -27,7 +27,6 @@ _BOOT = (
 # With one seed for all workers, a task that iterates over a set writes the same bytes when it is run again.
 _HASH_SEED = str(int.from_bytes(os.urandom(4), "little") or 1)
 _LOOK_SECONDS, _LOOKS = 0.5, 4
-STOPPED_SECONDS = _LOOK_SECONDS * (_LOOKS - 1)  # From the first look to the last.
 _children: "weakref.WeakSet[Child]" = weakref.WeakSet()
 
 
@@ -66,7 +65,7 @@ class Child:
         interpreter: Interpreter | None = None,
     ) -> None:
         self.is_killed = False
-        self.was_suspended = False  # Whether it was killed because a signal such as SIGSTOP held it.
+        self.stopped_for = 0.0  # Seconds, if it was killed because a signal such as SIGSTOP held it.
         self._looked = time.monotonic()
         self._seen_stopped = 0
         self._unsent: SimpleQueue[bytes] = SimpleQueue()
@@ -135,9 +134,10 @@ class Child:
         """To be called several times a second. It ends a process whose connection would stay open for ever."""
         if not self.is_killed:
             # A fork made by C code keeps the connection open after the worker's death.
-            is_dead = self.process.poll() is not None
-            self.was_suspended = not is_dead and self._stays_stopped()
-            if is_dead or self.was_suspended:
+            if self.process.poll() is not None:
+                self.kill()
+            elif self._stays_stopped():
+                self.stopped_for = _LOOK_SECONDS * (_LOOKS - 1)  # From the first look to the last.
                 self.kill()
 
     def _stays_stopped(self) -> bool:
@@ -176,15 +176,21 @@ class Child:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
 
-    def stop(self) -> str:
-        """Kills the process if it still lives, and says how it ended."""
-        if not self.is_ours:
+    def stop(self) -> None:
+        """Kills the process if it still lives, and waits for its end."""
+        if self.is_ours:
+            self.kill()
+            self.join()
+            self.process.wait()
+            with self._ending:
+                self._let_go()
+
+    def cause_of_death(self, called: str) -> str:
+        """After `stop`. Only a process that a signal has held is named, as it is `called`."""
+        if self.stopped_for:
+            return f"{called} was stopped by a signal"
+        if (status := self.process.returncode) is None:
             return "its worker was stopped"
-        self.kill()
-        self.join()
-        status = self.process.wait()
-        with self._ending:
-            self._let_go()
         if status >= 0:
             return f"its worker exited with status {status}"
         try:

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from minimr.backends.executor import Executor
 from minimr.backends.local import LocalBackend
-from minimr.scheduler.protocol import Assign, Close, Failed, FromWorker, Launch, Ready, TrySplit
+from minimr.scheduler.protocol import Assign, Close, Failed, FromWorker, Launch, News, Ready, ToWorker
 from minimr.task.failures import Failure
 from minimr.task.pacing import RateSchedule
 from minimr.task.usage import Watch
@@ -35,7 +35,7 @@ class InlineBackend(LocalBackend):
                     Ready(0, self.env.host, outdated=self._watch.outdated(launch.options.earlier_uses))
                 ]
 
-    def send(self, worker: int, message: Assign | TrySplit | Close) -> None:
+    def send(self, worker: int, message: ToWorker) -> None:
         if isinstance(message, Assign):
             self._assigned = message
         elif isinstance(message, Close) and self._executor:
@@ -43,7 +43,7 @@ class InlineBackend(LocalBackend):
             with self.launch.project:
                 self.outbox.append(self._executor.close_objects())
 
-    def receive(self, timeout: float) -> list[tuple[int, FromWorker]]:
+    def receive(self, timeout: float) -> News:
         assign, self._assigned = self._assigned, None
         if assign and self._executor:
             context = self._executor.context_for(assign)

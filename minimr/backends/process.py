@@ -2,187 +2,107 @@
 
 import os
 import pickle
-import time
-from collections import deque
-from contextlib import suppress
-from functools import partial
-from queue import Empty, SimpleQueue
 
-from minimr.backends.child import STOPPED_SECONDS, Child
 from minimr.backends.local import LocalBackend
-from minimr.backends.questions import Answer, Question
+from minimr.backends.pool import ProcessPool
+from minimr.backends.questions import Question
 from minimr.backends.shipping.shipment import Shipment
 from minimr.errors import JobFailed
-from minimr.scheduler.protocol import (
-    Assign,
-    Close,
-    Closed,
-    Died,
-    Failed,
-    FromWorker,
-    Launch,
-    Printed,
-    Ready,
-    Rest,
-    Setup,
-    Succeeded,
-    TrySplit,
-)
-from minimr.task.pacing import RateRequest, RateSchedule
-from minimr.util.signals import uninterrupted
-
-_MOST_UNREAD = 256  # Messages. Workers then wait, so that what they print cannot fill the master's memory.
+from minimr.scheduler import protocol as m
 
 
 class ProcessBackend(LocalBackend):
     name = "processes"
+    _shipment: Shipment  # During a job.
 
-    def __init__(self, workers: int) -> None:
-        super().__init__(workers)
-        self.children: dict[int, Child] = {}
-        # Each message with its worker and process. None says that the process has ended.
-        self._unread: deque[tuple[int, Child, bytes | None]] = deque()
-        self._arrivals: SimpleQueue[None] = SimpleQueue()  # Wakes `receive`.
+    def __init__(self, pool: ProcessPool) -> None:
+        super().__init__(pool.size)
+        self._pool = pool
+        # The workers that owe an answer: to this job's `Setup`, to an `Assign`, and to a `Close`.
+        self._loading: set[int] = set()
         self._busy: set[int] = set()
         self._closing: set[int] = set()
-        self._loading: set[int] = set()  # Sent this job's code, and not yet ready.
         self._job = 0
-        self._setup = b""
-        self._shipment: Shipment | None = None
-        try:
-            self._refill()
-        except BaseException:
-            self.close()
-            raise
 
-    def _refill(self) -> None:
-        for worker in range(self.workers):
-            if worker not in self.children or not self.children[worker].is_ours:
-                try:
-                    with uninterrupted():
-                        self.children[worker] = Child(partial(self._handle_message, worker))
-                except OSError as error:
-                    raise JobFailed(
-                        f"Cannot start {self.workers} workers: {error}. Try fewer `workers`."
-                    ) from None
-
-    def _handle_message(self, worker: int, child: Child, data: bytes | None) -> None:
-        """Called on the child's own thread."""
-        while len(self._unread) > _MOST_UNREAD and not child.is_killed:
-            time.sleep(0.005)
-        self._unread.append((worker, child, data))
-        self._arrivals.put(None)
-
-    def begin(self, launch: Launch) -> None:
+    def begin(self, launch: m.Launch) -> None:
         super().begin(launch)
         self._job += 1
-        self._rates = RateSchedule()
         self._shipment = shipment = Shipment(launch)
-        setup = Setup(self._job, self.env, os.getcwd(), shipment.path, dict(os.environ), shipment.functions)
+        setup = m.Setup(self._job, self.env, os.getcwd(), shipment.path, dict(os.environ), shipment.functions)
         self._setup = pickle.dumps(setup, pickle.HIGHEST_PROTOCOL)
-        self._refill()
-        for worker in self.children:
+        for worker in range(self.workers):
             self._set_up(worker)
 
     def _set_up(self, worker: int) -> None:
-        assert self._shipment is not None
+        self._pool.start([worker])
         self._shipment.forget(worker)
         self._loading.add(worker)
-        self.children[worker].send(self._setup)
+        self._pool.children[worker].send(self._setup)
 
-    def send(self, worker: int, message: Assign | TrySplit | Close) -> None:
-        assert self._shipment is not None
-        if isinstance(message, Assign):
+    def send(self, worker: int, message: m.ToWorker) -> None:
+        if isinstance(message, m.Assign):
             self._busy.add(worker)
-        elif isinstance(message, Close):
+        elif isinstance(message, m.Close):
             self._closing.add(worker)
-        self.children[worker].send(self._shipment.encode(message, worker))
+        if child := self._pool.children.get(worker):
+            child.send(self._shipment.encode(message, worker))
 
-    def receive(self, timeout: float) -> list[tuple[int, FromWorker]]:
-        for child in self.children.values():
-            child.watch()
-        with suppress(Empty):
-            self._arrivals.get(timeout=0 if self._unread else timeout)
-            while True:
-                self._arrivals.get_nowait()
-        arrived: list[tuple[int, FromWorker]] = []
-        for _ in range(len(self._unread)):
-            worker, child, data = self._unread[0]
-            if child is self.children.get(worker):
+    def receive(self, timeout: float) -> m.News:
+        self._pool.wait(timeout)
+        unread, news = self._pool.unread, m.News()
+        for _ in range(len(unread)):
+            worker, child, data = unread[0]
+            if child is self._pool.children.get(worker):
                 if data is None:
                     # A death is told alone: no task may go to a replacement that is not yet ready.
-                    return arrived or self._report_death(worker)
-                arrived += [(worker, message) for message in self._decode(worker, data)]
-            self._unread.popleft()
-        return arrived
+                    return news or [(worker, self._replace_dead(worker))]
+                news += [(worker, message) for message in self._decode(worker, data)]
+            unread.popleft()
+        return news
 
-    def _decode(self, worker: int, data: bytes) -> list[FromWorker]:
+    def _decode(self, worker: int, data: bytes) -> list[m.FromWorker]:
         """Answers what is meant for the back end itself, and gives what the master is to hear."""
-        assert self._shipment is not None
         try:
             message = self._shipment.decode(data)
         except JobFailed:
-            self._unread.popleft()  # Or the next job would fail on it too.
+            self._pool.unread.popleft()  # Or the next job would fail on it too.
             raise
         match message:
-            case Question(number, request):
-                is_rate = isinstance(request, RateRequest)
-                answer = Answer(
-                    number, self._rates.book(request) if is_rate else self._shipment.answer(request)
-                )
-                self.children[worker].send(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
+            case Question():
+                self._pool.children[worker].send(self._shipment.answer(message))
                 return []
-            case Ready(job) if job != self._job:
+            case m.Ready(job) if job != self._job:
                 return []
-            case Ready():
+            case m.Ready():
                 self._loading.discard(worker)
-            case Succeeded() | Failed():
+            case m.Succeeded() | m.Failed():
                 self._busy.discard(worker)
-            case Closed():
+            case m.Closed():
                 self._closing.discard(worker)
         return [message]
 
-    def _report_death(self, worker: int) -> list[tuple[int, FromWorker]]:
-        child, cause = self.children[worker], self._replace(worker)
-        if not child.was_suspended:
-            return [(worker, Died(cause))]
-        cause = f"worker {worker} (process {child.process.pid}) was stopped by a signal"
-        return [
-            (worker, Died(cause, stopped_for=STOPPED_SECONDS)),
-            (worker, Printed(f"minimr: {cause}, and has been replaced.\n", "stderr")),
-        ]
-
-    def _replace(self, worker: int) -> str:
-        cause = self._stop([worker])[0]
-        self._refill()
-        self._set_up(worker)
-        return cause
-
-    def _stop(self, workers: list[int]) -> list[str]:
-        with uninterrupted():
-            for worker in workers:
-                self.children[worker].kill()
-                self._busy.discard(worker)
-                self._closing.discard(worker)
-                self._loading.discard(worker)
-            return [self.children.pop(worker).stop() for worker in workers]
+    def _replace_dead(self, worker: int) -> m.Died:
+        child = self._pool.children[worker]
+        self.kill(worker)
+        cause = child.cause_of_death(f"worker {worker} (process {child.process.pid})")
+        return m.Died(cause, stopped_for=child.stopped_for)
 
     def kill(self, worker: int) -> None:
-        self._replace(worker)
+        self._pool.stop([worker])
+        self._busy.discard(worker)
+        self._closing.discard(worker)
+        self._set_up(worker)
 
     def end(self) -> None:
         # Loading that no worker has finished may never end, and the next job would wait behind it.
-        stuck = (
-            self._busy
-            | self._closing
-            | (self._loading if len(self._loading) == len(self.children) else set())
-        )
-        self._stop(list(stuck))
-        self._loading.clear()
-        for child in self.children.values():
-            child.send(pickle.dumps(Rest()))
-        self._setup, self._shipment = b"", None
+        is_stuck = self._loading >= self._pool.children.keys()
+        self._pool.stop(self._loading if is_stuck else self._busy | self._closing)
+        self._loading, self._busy, self._closing = set(), set(), set()
+        for child in self._pool.children.values():
+            child.send(pickle.dumps(m.Rest()))
+        self._setup = b""
+        vars(self).pop("_shipment", None)
         super().end()
 
     def close(self) -> None:
-        self._stop(list(self.children))
+        self._pool.stop(list(self._pool.children))

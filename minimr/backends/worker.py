@@ -11,6 +11,8 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
+import minimr.ops.group  # Most jobs need these two, and the master is still planning while a worker starts.
+import minimr.ops.read  # noqa: F401
 from minimr.backends.connection import Connection
 from minimr.backends.executor import Executor
 from minimr.backends.numeric_threads import NumericThreads
@@ -190,6 +192,10 @@ class Worker:
 
     def _set_up(self, setup: m.Setup) -> None:
         try:
+            if not os.path.isdir(
+                setup.env.scratch
+            ):  # As when a short job has ended before this worker started.
+                raise JobFailed(f"The scratch folder {setup.env.scratch} is gone.")
             self._relay.install()
             os.chdir(setup.folder)
             self._numeric_threads.begin_job(setup.environment)

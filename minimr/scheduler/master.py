@@ -190,6 +190,8 @@ class Master(Generic[T]):
                 self._check_errors()
             if self._kept:
                 self._kept.save()
+        for worker, machine in self._machines.items():  # A short job ends before some are ready.
+            self._recorder.joined(worker, machine)
         return self._cursor.result[0]
 
     def _check_errors(self) -> None:
@@ -223,7 +225,7 @@ class Master(Generic[T]):
                     self._closing.pop(worker, None)
                 elif isinstance(message, m.Closed) and message.failure:
                     self._closing.pop(worker, None)
-                    self._handle_message(worker, m.Printed(f"minimr: {message.failure.message}\n", "stderr"))
+                    self._print(f"minimr: {message.failure.message}\n")
                 elif isinstance(message, (m.Closed, m.Printed, m.Logged, m.Warned)):
                     self._handle_message(worker, message)
 
@@ -304,8 +306,7 @@ class Master(Generic[T]):
                 if self._kept:
                     self._kept.note_closed(attempts)
             case m.Printed(text, stream):
-                with suppress(OSError, ValueError):  # A closed pipe or terminal is no reason to lose the job.
-                    self._observer.printed(text, stream)
+                self._print(text, stream)
             case m.Logged():
                 replay_log(message)
             case m.Warned():
@@ -341,6 +342,10 @@ class Master(Generic[T]):
                 _check_cache(failure.lost_source)
                 self._events.append(ev.OutputLost(failure.lost_source, attempt))
 
+    def _print(self, text: str, stream: str = "stderr") -> None:
+        with suppress(OSError, ValueError):  # A closed pipe or terminal is no reason to lose the job.
+            self._observer.printed(text, stream)
+
     def _list_workers(self) -> None:
         if (machines := self._backend.machines()) != self._machines:
             self._machines = machines
@@ -361,6 +366,8 @@ class Master(Generic[T]):
             self._failed_starts += 1
             if self._failed_starts > _FAILED_STARTS_PER_WORKER * max(self._backend.workers, 1):
                 raise JobFailed(f"The job cannot start: while it loaded the job's code, {death.cause}.")
+        if death.stopped_for:
+            self._print(f"minimr: {death.cause}, and has been replaced.\n")
         self._forget(worker)
         cause, cured = self._crashes.explained(death.cause), False
         if death.blame and not death.host_lost:  # Only then can one of its records be the cause.

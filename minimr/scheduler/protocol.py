@@ -170,6 +170,7 @@ class Died(NamedTuple):
     stopped_for: float = 0  # The seconds for which a signal had held it, if that is why it was killed.
 
 
+ToWorker = Assign | TrySplit | Close
 FromWorker = (
     Ready
     | Queued
@@ -185,6 +186,7 @@ FromWorker = (
     | Warned
     | Died
 )
+News = list[tuple[int, FromWorker]]  # Each message with its worker.
 
 
 class Launch(NamedTuple):
@@ -204,9 +206,8 @@ class Backend(Protocol):
     """Numbered workers, with their scratch space. It serves one job at a time, from `begin` to `end`."""
 
     name: str
-    place: (
-        str  # Where its workers are. Only a back end with the same `place` can read the files that it keeps.
-    )
+    # Where its workers are. Only a back end with the same `place` can read the files that it keeps.
+    place: str
 
     @property
     def workers(self) -> int:
@@ -225,10 +226,10 @@ class Backend(Protocol):
     def machines(self) -> Mapping[int, str]:
         """The machine of each worker, whether it is ready or still starting."""
 
-    def send(self, worker: int, message: Assign | TrySplit | Close) -> None:
+    def send(self, worker: int, message: ToWorker) -> None:
         """Never fails: a dead worker is reported by `receive`."""
 
-    def receive(self, timeout: float) -> list[tuple[int, FromWorker]]: ...
+    def receive(self, timeout: float) -> News: ...
 
     def kill(self, worker: int) -> None:
         """Stops the worker's task and replaces the worker. Nothing more is heard from the old one."""

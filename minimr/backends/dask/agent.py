@@ -13,13 +13,12 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 from distributed import Status, secede
 
 import minimr.version
-from minimr.backends.child import STOPPED_SECONDS, Child, Interpreter
+from minimr.backends.child import Child, Interpreter
 from minimr.backends.dask import worker as w
 from minimr.backends.dask.nodes import Offer, own_offer
 from minimr.backends.questions import Answer
@@ -27,7 +26,7 @@ from minimr.data.blobs import Blob, Location, read_local
 from minimr.errors import MinimrError
 from minimr.io.fs.durable import link_or_copy
 from minimr.io.fs.scratch import Scratch
-from minimr.scheduler.protocol import Died, Printed, Rest, Setup, Started
+from minimr.scheduler.protocol import Died, Rest, Setup, Started
 from minimr.task.context import TaskOptions, WorkerEnvironment
 from minimr.util.machine import default_memory
 
@@ -147,12 +146,10 @@ class Process:
             self._agent.post(self._number, data)
 
     def _ended(self, child: Child) -> None:
-        cause, post = child.stop(), partial(self._agent.post, self._number)
-        if child.was_suspended:
-            cause = f"process {child.process.pid} on {self._agent.label} was stopped by a signal"
-            post(pickle.dumps(Printed(f"minimr: {cause}, and has been replaced.\n", "stderr")))
+        child.stop()
+        cause = child.cause_of_death(f"process {child.process.pid} on {self._agent.label}")
         self.attempts_ended.release(2)  # One task may be on its way out while the next comes in.
-        post(pickle.dumps(Died(cause, stopped_for=STOPPED_SECONDS if child.was_suspended else 0)))
+        self._agent.post(self._number, pickle.dumps(Died(cause, stopped_for=child.stopped_for)))
 
     async def _fetch(self, number: int, location: Location, blobs: Sequence[Blob]) -> None:
         try:

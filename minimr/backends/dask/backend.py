@@ -23,9 +23,7 @@ from minimr.backends.shipping.shipment import Shipment
 from minimr.data.blobs import Blob, Location
 from minimr.errors import InvalidJob, JobFailed
 from minimr.scheduler import protocol as m
-from minimr.task.pacing import RateRequest, RateSchedule
-
-News = list[tuple[int, m.FromWorker]]
+from minimr.scheduler.protocol import News
 
 _MOST_HEARTBEATS_A_SECOND = 250  # From all workers together, since each passes through the scheduler.
 _REVIEW_SECONDS = 0.05
@@ -74,7 +72,6 @@ class DaskBackend:
         self._workers: dict[int | None, int] = {}  # By process.
         self._invited: dict[Host, Future[Any] | None] = {}  # With the answer, until that has been judged.
         self._queued: News = []
-        self._rates = RateSchedule()
         self._accepted: dict[Host, Acceptance] = {}
         self._nodes: dict[Host, frozenset[str]] = {}
         self._unserved: list[str] = []  # Nodes that need a host and have none.
@@ -219,7 +216,7 @@ class DaskBackend:
         if not have or time.monotonic() - self._began > _GROW_AFTER_SECONDS:
             self._link.want(min(workers, 2 * have + 8) if workers > have else 0)
 
-    def send(self, worker: int, message: Any) -> None:
+    def send(self, worker: int, message: m.ToWorker) -> None:
         if slot := self._slots.get(worker):
             data = self._shipment.encode(message, worker)
             if isinstance(message, m.Assign):
@@ -229,7 +226,7 @@ class DaskBackend:
                 self._queued.append((worker, m.Queued(message.attempt)))
             else:
                 slot.closing |= isinstance(message, m.Close)
-                self._link.call(slot.host, Agent.send, slot.process, data)
+                self._tell(slot, data)
 
     def receive(self, timeout: float) -> News:
         news, self._queued = self._queued, []
@@ -262,17 +259,14 @@ class DaskBackend:
         slot = self._slots[worker]
         match message:
             case Question(number, str(name)):  # The source of a module.
-                self._answer(slot, Answer(number, self._library.module(name)))
+                self._tell(slot, pickle.dumps(Answer(number, self._library.module(name))))
                 return []
-            case Question(number, RateRequest() as request):
-                self._answer(slot, Answer(number, self._rates.book(request)))
-                return []
-            case Question(number, request):
-                self._answer(slot, Answer(number, self._shipment.answer(request)))
+            case Question():
+                self._tell(slot, self._shipment.answer(message))
                 return []
             case Overdue(number, host):
                 if host not in self.hosts():
-                    self._answer(slot, Answer(number, "its host is gone"))
+                    self._tell(slot, pickle.dumps(Answer(number, "its host is gone")))
                 return []
             case m.Ready(job) if job != self._begin.job:
                 return []
@@ -293,8 +287,8 @@ class DaskBackend:
                 slot.closing = False
         return [message]
 
-    def _answer(self, slot: Slot, answer: Answer) -> None:
-        self._link.call(slot.host, Agent.send, slot.process, pickle.dumps(answer))
+    def _tell(self, slot: Slot, data: bytes) -> None:
+        self._link.call(slot.host, Agent.send, slot.process, data)
 
     def _review_hosts(self) -> News:
         """Takes in those that have come, and lets go of one that is lost."""

@@ -6,17 +6,13 @@ import sys
 from functools import cached_property
 from typing import Any
 
-from minimr.backends.questions import StateRequest
+from minimr.backends.questions import Answer, Question, StateRequest
 from minimr.backends.shipping.pickling import Inspector, refusal
 from minimr.backends.shipping.script_state import ScriptState
 from minimr.data.shipping import Shared, ship, with_lists
 from minimr.errors import JobFailed
-from minimr.scheduler.protocol import (
-    Assign,
-    Close,
-    Launch,
-    TrySplit,
-)
+from minimr.scheduler.protocol import Assign, Launch, ToWorker
+from minimr.task.pacing import RateRequest, RateSchedule
 
 
 class Shipment:
@@ -28,6 +24,7 @@ class Shipment:
     def __init__(self, launch: Launch) -> None:
         self._project = launch.project
         self._numbers = {id(function): number for number, function in enumerate(launch.functions)}
+        self._rates = RateSchedule()
         self._stage = -1
         # Each list is held beside its pickle, so that no other object can take its `id`.
         self._lists: dict[int, tuple[Shared, bytes]] = {}
@@ -49,7 +46,13 @@ class Shipment:
 
         return ScriptModules(self._classes)
 
-    def answer(self, request: StateRequest) -> Any:
+    def answer(self, question: Question) -> bytes:
+        """The pickled `Answer` to a `RateRequest` or a `StateRequest`."""
+        request = question.subject
+        value = self._rates.book(request) if isinstance(request, RateRequest) else self._state(request)
+        return pickle.dumps(Answer(question.number, value), pickle.HIGHEST_PROTOCOL)
+
+    def _state(self, request: StateRequest) -> Any:
         """What a worker has asked about the user's modules, or the error for it to raise."""
         if request.job != self._job:
             return JobFailed("The job is over.")
@@ -59,7 +62,7 @@ class Shipment:
         except Exception as error:
             return JobFailed(f"The script's modules cannot be read: {error!r}")
 
-    def encode(self, message: Assign | TrySplit | Close, worker: int) -> bytes:
+    def encode(self, message: ToWorker, worker: int) -> bytes:
         if isinstance(message, Assign):
             try:
                 with self._project:
