@@ -56,7 +56,7 @@ def force_takeovers(monkeypatch, rng, chance=0.3):
     start, advance, offers = Master._start, RangeTracker.claim, RangeTracker.offers
 
     def noting_start(master, attempt, worker, number):
-        stage = master._scheduler.stages[master._scheduler.works[number].stage]
+        stage = master._scheduler.stages[master._scheduler.spans[number].stage]
         running.update(backend=master._backend, attempt=attempt, divisible=stage.divisible)
         start(master, attempt, worker, number)
 

@@ -57,7 +57,7 @@ class Executor:
             location = Location(env.host, os.path.join(env.scratch, str(assign.attempt)))
         context = TaskContext(
             env,
-            assign.work,
+            assign.span,
             assign.attempt,
             location,
             RangeTracker(assign.start, assign.stop),

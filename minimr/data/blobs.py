@@ -27,7 +27,7 @@ Fetch = Callable[[Location, Sequence[Blob]], list[bytes]]
 
 
 class DataLost(Exception):
-    """The scratch file that the work numbered `source` wrote is damaged or gone."""
+    """The scratch file that the span numbered `source` wrote is damaged or gone."""
 
     def __init__(self, source: int) -> None:
         super().__init__(source)
@@ -46,7 +46,7 @@ def scratch_failure(folder: str, error: OSError) -> JobFailed:
 
 
 class BlobWriter:
-    """Writes the scratch file of the work numbered `source`. The file appears with the first blob."""
+    """Writes the scratch file of the span numbered `source`. The file appears with the first blob."""
 
     def __init__(self, path: str, source: int) -> None:
         self.path = path

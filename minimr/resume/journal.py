@@ -60,16 +60,16 @@ class TaskKey(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One committed span of a task. A later entry for the same work replaces an earlier one."""
+    """One committed span of a task. A later entry for the same span replaces an earlier one."""
 
     job: JobName
     key: TaskKey
-    work: int
+    span: int
     start: Position
     stop: Position
     budget: Budget
     digest: int
-    revised: bool  # Whether the work has ever given other bytes.
+    revised: bool  # Whether the span has ever given other bytes.
     location: Location | None
     files: Mapping[str, tuple[str, int]]  # For each of `Succeeded.files`: where it is kept, and its checksum.
     result: bytes  # A pickled `Succeeded`, which may need the job's own modules.
@@ -116,9 +116,9 @@ class Divided(NamedTuple):
 
 
 class Freed(NamedTuple):
-    """Works whose files are gone. They still count, for as long as no task needs to read them."""
+    """Spans whose files are gone. They still count, for as long as no task needs to read them."""
 
-    works: frozenset[int]
+    spans: frozenset[int]
 
 
 Line = Entry | Planned | Used | Divided | Freed

@@ -2,7 +2,7 @@
 
 The job is always planned afresh. Each task then gets a key, from its input, its code and its options, and the
 spans that were committed under that key need not run. A task that reads other tasks' files names them by their
-work's number, which is never given out twice. So it has its old key only if all that it reads was reused too.
+span's number, which is never given out twice. So it has its old key only if all that it reads was reused too.
 
 The key has what can be known beforehand. A span also notes what its worker was seen to use, such as files, variables
 and modules, and is reused only if all of that is unchanged too.
@@ -65,16 +65,16 @@ class _StageKeys:
     def __init__(self, stage: Stage, step: str, revised: list[tuple[int, int]]) -> None:
         self.stage = stage
         self.step = step
-        self.revised = revised  # Works that it reads which were made again differently, with their digests.
+        self.revised = revised  # Spans that it reads which were made again differently, with their digests.
         self.keys: list[TaskKey | str] = []  # Or why a task has none.
         self.code: dict[bytes, Fingerprint] = {}  # By `TaskKey.code`.
         self.refusals: dict[int, str] = {}  # By task, why work under its key could not be used.
         self.budgets: dict[int, Budget] = {}  # By task, where that differs from the run's.
         self.reason = ""  # Why the first task that had to run did.
         self.unkept = ""  # Why some of its finished work could not be kept.
-        self.adopted: set[int] = set()  # Works.
+        self.adopted: set[int] = set()  # Spans.
         self.committed: set[int] = set()
-        self.sizes: dict[int, tuple[int, int]] = {}  # By work, its task and how many records it has read.
+        self.sizes: dict[int, tuple[int, int]] = {}  # By span, its task and how many records it has read.
 
     def parts_of_steps(self, task: int) -> dict[str, str]:
         """By step that the task works for: whether that is its map, its reduce or its sort."""
@@ -87,7 +87,7 @@ class _StageKeys:
 
 class _Commit(NamedTuple):
     stage: _StageKeys
-    work: TaskSpan
+    span: TaskSpan
     result: Succeeded
     revised: bool
     used: UsedSoFar
@@ -123,7 +123,7 @@ class KeptWork:
             tuple(_shown(output.path) for output in outputs_of(resolved.plan).values()),
         )
         self._input_size = sum(source.size for source in planner.inputs)
-        self._entries: dict[int, Entry] = {}  # By work, the oldest first.
+        self._entries: dict[int, Entry] = {}  # By span, the oldest first.
         self._by_key: defaultdict[TaskKey, dict[int, None]] = defaultdict(dict)
         self._earlier: list[Planned | Divided] = []
         self._freed: set[int] = set()
@@ -136,12 +136,12 @@ class KeptWork:
         for line in folder.read():
             self._index(line)
         self.earlier_uses = self._logs.earlier_uses() if self._reuses else frozenset()
-        self.first_work = max(self._entries, default=-1) + 1
+        self.first_span = max(self._entries, default=-1) + 1
         self._stages: list[_StageKeys] = []
         self._stages_journaled = 0
         self._choices_journaled = 0
-        self._adoptable: dict[int, Succeeded] = {}  # By work.
-        self._digests: dict[int, int] = {}  # Of the works that this run has used or done.
+        self._adoptable: dict[int, Succeeded] = {}  # By span.
+        self._digests: dict[int, int] = {}  # Of the spans that this run has used or done.
         self._revised: set[int] = set()
         self._newly_freed: set[int] = set()
         self._commits: list[_Commit] = []  # Not yet in the journal.
@@ -158,7 +158,7 @@ class KeptWork:
 
     @property
     def size(self) -> int:
-        return sum(entry.size for work, entry in self._entries.items() if work not in self._freed)
+        return sum(entry.size for span, entry in self._entries.items() if span not in self._freed)
 
     @property
     def has_work(self) -> bool:
@@ -166,11 +166,11 @@ class KeptWork:
 
     def _index(self, line: Line) -> None:
         if isinstance(line, Entry):
-            self._entries[line.work] = line
-            self._by_key[line.key][line.work] = None
-            self._freed.discard(line.work)
+            self._entries[line.span] = line
+            self._by_key[line.key][line.span] = None
+            self._freed.discard(line.span)
         elif isinstance(line, Freed):
-            self._freed |= line.works
+            self._freed |= line.spans
         elif isinstance(line, Used):
             self._logs.recall(line)
         else:
@@ -294,24 +294,24 @@ class KeptWork:
     # Reusing
 
     def begin_stage(self, number: int, stage: Stage, read: Iterable[int]) -> list[tuple[KeptSpan, ...]]:
-        """Each task's kept spans. The stage replaces any from `number` on, and can `read` the files of these works."""
-        revised_works = sorted(self._revised.intersection(read)) if self._revised else []
-        revised = [(work, self._digests[work]) for work in revised_works]
+        """Each task's kept spans. The stage replaces any from `number` on, and can `read` the files of these spans."""
+        revised_spans = sorted(self._revised.intersection(read)) if self._revised else []
+        revised = [(span, self._digests[span]) for span in revised_spans]
         own = _StageKeys(stage, self._planner.notes[stage.step]["name"], revised)
         self._stages[number:] = [own]
         self._stages_journaled = min(self._stages_journaled, number)
         if not self._reuses:
             return [()] * len(stage.specs)
-        # Two tasks of a job can be alike, but must not share one work.
-        taken = {work for earlier in self._stages for work in earlier.adopted | earlier.committed}
+        # Two tasks of a job can be alike, but must not share one span.
+        taken = {span for earlier in self._stages for span in earlier.adopted | earlier.committed}
         spans = []
         with self._resolved.plan.project:
             for task, key in enumerate(self._keys(own)):
                 entries = [] if isinstance(key, str) else self._choose(key, own, task, taken)
-                taken.update(entry.work for entry in entries)
+                taken.update(entry.span for entry in entries)
                 for entry in entries:
-                    own.adopted.add(entry.work)
-                    own.sizes[entry.work] = task, self._adoptable[entry.work].task_result.records_in
+                    own.adopted.add(entry.span)
+                    own.sizes[entry.span] = task, self._adoptable[entry.span].task_result.records_in
                 ends = [START, *(end for entry in entries for end in (entry.start, entry.stop)), END]
                 has_gap = ends[::2] != ends[1::2]
                 if has_gap and not own.reason:
@@ -327,7 +327,7 @@ class KeptWork:
         chosen: list[Entry] = []
         for entry in map(self._entries.__getitem__, self._by_key.get(key, ())):
             overlaps = any(entry.start < other.stop and other.start < entry.stop for other in chosen)
-            if entry.work in taken or overlaps:
+            if entry.span in taken or overlaps:
                 continue
             # A place in a shuffle is a number of slices, whose size depends on the budget.
             is_bound = own.stage.kind in ("reduce", "sort") and (entry.start, entry.stop) != (START, END)
@@ -370,7 +370,7 @@ class KeptWork:
             return _DAMAGED
         except Exception as error:  # Unpickling runs the user's code.
             return f"its kept result cannot be loaded ({type(error).__name__})"
-        self._adoptable[entry.work] = result.with_files(moved)
+        self._adoptable[entry.span] = result.with_files(moved)
         return ""
 
     def _put_back(self, old: str, kept: str, checksum: int, folder: str) -> str:
@@ -385,12 +385,12 @@ class KeptWork:
         return path
 
     def _span(self, entry: Entry) -> KeptSpan:
-        self._digests[entry.work] = entry.digest
+        self._digests[entry.span] = entry.digest
         if entry.revised:
-            self._revised.add(entry.work)
+            self._revised.add(entry.span)
         at = entry.location
-        readable = at is None or (entry.work not in self._freed and self._is_there(at, entry.digest >> 32))
-        return KeptSpan(entry.work, entry.start, entry.stop, entry.digest, at and at.host, readable)
+        readable = at is None or (entry.span not in self._freed and self._is_there(at, entry.digest >> 32))
+        return KeptSpan(entry.span, entry.start, entry.stop, entry.digest, at and at.host, readable)
 
     def _is_there(self, location: Location, size: int) -> bool:
         """Its checksums are left to its readers."""
@@ -402,11 +402,11 @@ class KeptWork:
         except OSError:
             return False
 
-    def adopt(self, work: int, attempt: int) -> Succeeded:
-        return self._adoptable.pop(work)._replace(attempt=attempt)
+    def adopt(self, span: int, attempt: int) -> Succeeded:
+        return self._adoptable.pop(span)._replace(attempt=attempt)
 
-    def budget_for(self, work: TaskSpan) -> Budget | None:
-        return self._stages[work.stage].budgets.get(work.task.number)
+    def budget_for(self, span: TaskSpan) -> Budget | None:
+        return self._stages[span.stage].budgets.get(span.task.number)
 
     def _reason(self, own: _StageKeys, task: int, key: TaskKey | str) -> str:
         """Why a task must run, from how its key differs from those that earlier runs had for the stage."""
@@ -417,7 +417,7 @@ class KeptWork:
         alike = [line for line in planned if (line.step, line.kind) == stage and line.job.is_like(self._job)]
         known = {other for line in alike for other in line.keys}
         if not alike:
-            return "no earlier run had come so far" if self.first_work else "no work was kept"
+            return "no earlier run had come so far" if self.first_span else "no work was kept"
         if key in known:
             return next((line.unkept for line in reversed(alike) if line.unkept), "it was not finished")
         if all(other.code != key.code for other in known):
@@ -437,10 +437,10 @@ class KeptWork:
             note["run"] += len(own.committed)
             lost = _DAMAGED if own.committed else ""
             note["reason"] = note["reason"] or own.reason or lost
-            for work, (task, records) in own.sizes.items():
+            for span, (task, records) in own.sizes.items():
                 for step, part in own.parts_of_steps(task).items():
                     reused, whole = shares[step].get(part, (0, 0))
-                    shares[step][part] = reused + records * (work not in own.committed), whole + records
+                    shares[step][part] = reused + records * (span not in own.committed), whole + records
         if notes:
             record["reuse"] = list(notes.values())
             for noted in record["steps"]:
@@ -448,17 +448,17 @@ class KeptWork:
 
     # Keeping
 
-    def commit(self, work: TaskSpan, result: Succeeded) -> None:
+    def commit(self, span: TaskSpan, result: Succeeded) -> None:
         digest = result.task_result.digest
-        if self._digests.setdefault(work.id, digest) != digest:
-            self._digests[work.id] = digest
-            self._revised.add(work.id)
-        self._newly_freed.discard(work.id)
-        self._stages[work.stage].committed.add(work.id)
-        self._stages[work.stage].sizes[work.id] = work.task.number, result.task_result.records_in
+        if self._digests.setdefault(span.id, digest) != digest:
+            self._digests[span.id] = digest
+            self._revised.add(span.id)
+        self._newly_freed.discard(span.id)
+        self._stages[span.stage].committed.add(span.id)
+        self._stages[span.stage].sizes[span.id] = span.task.number, result.task_result.records_in
         self._written += filter(None, [result.task_result.location])
         used, result = self._used.pop(result.attempt), result._replace(usage=None)
-        commit = _Commit(self._stages[work.stage], work, result, work.id in self._revised, used)
+        commit = _Commit(self._stages[span.stage], span, result, span.id in self._revised, used)
         if result.unclosed:
             self._unclosed[result.attempt] = commit
         else:
@@ -466,7 +466,7 @@ class KeptWork:
 
     def note_closed(self, attempts: Iterable[int]) -> None:
         commits = (self._unclosed.pop(attempt) for attempt in attempts if attempt in self._unclosed)
-        self._commits += [commit for commit in commits if commit.work.winner == commit.result.attempt]
+        self._commits += [commit for commit in commits if commit.span.winner == commit.result.attempt]
 
     def save(self) -> None:
         """Brings the journal up to date, if the run keeps its work."""
@@ -507,8 +507,8 @@ class KeptWork:
 
     def _entry(self, commit: _Commit) -> Entry | None:
         """Makes the commit's files outlast the run. None if it cannot be kept."""
-        own, work, result, revised, used = commit
-        key, at = self._keys(own)[work.task.number], result.task_result.location
+        own, span, result, revised, used = commit
+        key, at = self._keys(own)[span.task.number], result.task_result.location
         if isinstance(key, str) or (at and os.path.dirname(at.path) not in self._lasting_folders):
             return None
         uploaded = [part.path for part in result.task_result.parts if part.remote]
@@ -517,7 +517,7 @@ class KeptWork:
         loaded = self._loaded_code.loaded(used.modules, used.definitions)
         if isinstance(code := self._digests_of(loaded, own, key), str):
             if not own.unkept:
-                own.unkept, self._stages_journaled = code, min(self._stages_journaled, work.stage)
+                own.unkept, self._stages_journaled = code, min(self._stages_journaled, span.stage)
             return None
         self._outputs.spared.update(uploaded)
         parents = [] if self._is_checkpoint else list(map(os.path.dirname, self._job.outputs))
@@ -529,13 +529,13 @@ class KeptWork:
             pickled = dumps(result)
         except (OSError, JobFailed):
             return None
-        budget = own.budgets.get(work.task.number, self._budget)
+        budget = own.budgets.get(span.task.number, self._budget)
         digest = result.task_result.digest
-        span = work.id, work.start, work.stop, budget, digest, revised
-        return Entry(self._job, key, *span, at, files, pickled, used.log, used.uses, loaded, code)
+        place = span.id, span.start, span.stop, budget, digest, revised
+        return Entry(self._job, key, *place, at, files, pickled, used.log, used.uses, loaded, code)
 
-    def note_freed(self, works: Collection[int]) -> None:
-        self._newly_freed.update(works)
+    def note_freed(self, spans: Collection[int]) -> None:
+        self._newly_freed.update(spans)
 
     def end(self, succeeded: bool) -> None:
         """Decides what stays. The back end must still be up, to remove the files on other hosts."""
@@ -558,9 +558,9 @@ class KeptWork:
 
     def _still_wanted(self) -> dict[int, Entry]:
         """A checkpoint keeps what this run has used, and all that belongs to other jobs."""
-        used = {work for own in self._stages for work in own.adopted | own.committed}
+        used = {span for own in self._stages for span in own.adopted | own.committed}
         entries = self._entries.items()
-        return {work: entry for work, entry in entries if work in used or not entry.job.is_like(self._job)}
+        return {span: entry for span, entry in entries if span in used or not entry.job.is_like(self._job)}
 
     def close(self) -> None:
         self.folder.close(list(self._entries.values()))

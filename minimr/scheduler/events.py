@@ -9,7 +9,7 @@ from minimr.task.range_tracker import Position, Remainder
 class KeptSpan(NamedTuple):
     """A span of a task's input that an earlier run has committed."""
 
-    work: int  # It keeps its number, by which its result refers to its file.
+    span: int  # It keeps its number, by which its result refers to its file.
     start: Position
     stop: Position
     digest: int
@@ -49,7 +49,7 @@ class WorkerLost(NamedTuple):
     worker: int
     cause: str
     blame: bool = True  # Whether it costs its attempt a retry.
-    cured: bool = False  # The cause has been removed, so the work's earlier failures no longer count.
+    cured: bool = False  # The cause has been removed, so the span's earlier failures no longer count.
     stopped_for: float = 0  # The seconds for which a signal had held it.
 
 
@@ -83,7 +83,7 @@ class ObjectsClosed(NamedTuple):
 
 
 class OutputLost(NamedTuple):
-    work: int  # A number that no work has stands for the reader's own spill.
+    span: int  # A number that no span has stands for the reader's own spill.
     reader: int | None = None  # The attempt that found out, and has ended. None is the master.
 
 
@@ -118,7 +118,7 @@ Event = (
 class Start(NamedTuple):
     attempt: int
     worker: int
-    work: int
+    span: int
 
 
 class AskToSplit(NamedTuple):
@@ -143,13 +143,13 @@ class Adopted(NamedTuple):
     """Kept work counts as if an attempt of this number had just done it."""
 
     attempt: int
-    work: int
+    span: int
 
 
 class Free(NamedTuple):
-    """These works' scratch files can go."""
+    """These spans' scratch files can go."""
 
-    works: list[int]
+    spans: list[int]
 
 
 class StageDone(NamedTuple):
@@ -159,9 +159,9 @@ class StageDone(NamedTuple):
 
 
 class GiveUp(NamedTuple):
-    """The work has used up its retries, so the job fails."""
+    """The span has used up its retries, so the job fails."""
 
-    work: int
+    span: int
     cause: str
 
 

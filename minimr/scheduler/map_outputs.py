@@ -62,15 +62,15 @@ class MapOutputTracker:
         return [result for stage in stages for _, result in self._committed(stage)]
 
     def _committed(self, stage: int) -> list[tuple[int, Succeeded]]:
-        works = self._scheduler.committed(stage)
-        return [(work.task.number, self._results[work.winner]) for work in works if work.winner is not None]
+        spans = self._scheduler.committed(stage)
+        return [(span.task.number, self._results[span.winner]) for span in spans if span.winner is not None]
 
     def locations(self, stages: Iterable[int]) -> dict[int, Location]:
-        works = (work for stage in stages for work in self._scheduler.stages[stage].works)
-        return {work.id: at for work in works if (at := self.location(work.id))}
+        spans = (span for stage in stages for span in self._scheduler.stages[stage].spans)
+        return {span.id: at for span in spans if (at := self.location(span.id))}
 
-    def location(self, work: int) -> Location | None:
-        winner = self._scheduler.works[work].winner
+    def location(self, span: int) -> Location | None:
+        winner = self._scheduler.spans[span].winner
         return None if winner is None else self.task_result(winner).location
 
     def news_for(self, worker: int, stages: Iterable[int]) -> dict[int, Location]:

@@ -79,7 +79,7 @@ _CLOSING_SECONDS = 10.0  # For which a job that has failed waits for `close`.
 class WorkKeeper(Protocol):
     """Keeps the work that a run commits, and has what earlier runs have kept."""
 
-    first_work: int  # Earlier runs have given out the numbers below this.
+    first_span: int  # Earlier runs have given out the numbers below this.
 
     def hear(self, message: m.Ready | m.Succeeded) -> None:
         """Is shown each of these, also from an attempt that no longer counts."""
@@ -88,23 +88,23 @@ class WorkKeeper(Protocol):
         """Whether it must hear from more of them before it can tell which work still holds."""
 
     def begin_stage(self, number: int, stage: Stage, read: Iterable[int]) -> list[tuple[ev.KeptSpan, ...]]:
-        """Each task's kept spans. The stage replaces any from `number` on, and can `read` these works' files."""
+        """Each task's kept spans. The stage replaces any from `number` on, and can `read` these spans' files."""
 
-    def adopt(self, work: int, attempt: int) -> m.Succeeded:
+    def adopt(self, span: int, attempt: int) -> m.Succeeded:
         """The result of a kept span, as if this attempt had given it."""
 
-    def budget_for(self, work: TaskSpan) -> Budget | None:
+    def budget_for(self, span: TaskSpan) -> Budget | None:
         """The budget that the rest of a kept task must run under, if it is not the job's."""
 
     def commit_after(self) -> float:
         """The seconds that an attempt may now work before it commits."""
 
-    def commit(self, work: TaskSpan, result: m.Succeeded) -> None:
+    def commit(self, span: TaskSpan, result: m.Succeeded) -> None:
         """A result that is `unclosed` is held back until `note_closed`."""
 
     def note_closed(self, attempts: Iterable[int]) -> None: ...
 
-    def note_freed(self, works: Collection[int]) -> None:
+    def note_freed(self, spans: Collection[int]) -> None:
         """Their files have been removed."""
 
     def save(self) -> None:
@@ -141,8 +141,8 @@ class Master(Generic[T]):
         self._bad_records_folder = bad_records_folder
         timeout = None if backend.name == "inline" else settings.timeout
         retries = max(settings.retries, DEATHS_TO_FIND if settings.max_errors else 0)
-        first_work = kept.first_work if kept else 0
-        self._scheduler = Scheduler(retries, timeout, settings.locality == "strict", first_work)
+        first_span = kept.first_span if kept else 0
+        self._scheduler = Scheduler(retries, timeout, settings.locality == "strict", first_span)
         self._map_outputs = MapOutputTracker(self._scheduler, settings)
         self._cursor = PlanCursor(new_planning, self._map_outputs.done)
         self._progress = StageProgress(self._scheduler, self._map_outputs)
@@ -272,9 +272,9 @@ class Master(Generic[T]):
             self._progress.begin_stage(self._recorder.now())
             tasks = [ev.QueuedTask(n, spec.homes, spec.prefers) for n, spec in enumerate(stage.specs)]
             if self._kept:
-                read = (work.id for need in stage.needs for work in self._scheduler.stages[need].works)
-                spans = self._kept.begin_stage(finished, stage, read)
-                tasks = [task._replace(kept=own) for task, own in zip(tasks, spans)]
+                read = (span.id for need in stage.needs for span in self._scheduler.stages[need].spans)
+                kept = self._kept.begin_stage(finished, stage, read)
+                tasks = [task._replace(kept=own) for task, own in zip(tasks, kept)]
             if stage.kind == "reduce":
                 tasks.sort(key=lambda task: -stage.specs[task.number].weight)
             divisible = stage.divisible and self._settings.takeover
@@ -326,7 +326,7 @@ class Master(Generic[T]):
                 task_result.worker = worker
                 self._map_outputs.enter(message)
                 holder = task_result.location and task_result.location.host
-                self._finishing[attempt] = self._scheduler.running[attempt].work
+                self._finishing[attempt] = self._scheduler.running[attempt].span
                 if message.unclosed:
                     self._unclosed.setdefault(worker, []).append(attempt)
                 self._events.append(
@@ -372,7 +372,7 @@ class Master(Generic[T]):
         cause, cured = self._crashes.explained(death.cause), False
         if death.blame and not death.host_lost:  # Only then can one of its records be the cause.
             attempts = (own for own in self._scheduler.running.values() if own.worker == worker)
-            cured = any(self._crashes.died(own.id, own.work, cause) for own in attempts)
+            cured = any(self._crashes.died(own.id, own.span, cause) for own in attempts)
         self._events.append(ev.WorkerLost(worker, cause, death.blame, cured, death.stopped_for))
         self._list_workers()
         if death.host_lost:
@@ -380,8 +380,8 @@ class Master(Generic[T]):
 
     def _carry_out(self, command: ev.Command) -> None:
         match command:
-            case ev.Start(attempt, worker, work):
-                self._start(attempt, worker, work)
+            case ev.Start(attempt, worker, span):
+                self._start(attempt, worker, span)
             case ev.AskToSplit(attempt, worker, ways):
                 self._backend.send(worker, m.TrySplit(attempt, ways))
             case ev.Kill(worker):
@@ -403,64 +403,64 @@ class Master(Generic[T]):
                 self._adopted.add(attempt)
                 self._map_outputs.enter(self._kept.adopt(number, attempt))
                 self._map_outputs.commit(attempt)
-            case ev.Free(works):
-                self._backend.discard(list(filter(None, map(self._map_outputs.location, works))))
+            case ev.Free(spans):
+                self._backend.discard(list(filter(None, map(self._map_outputs.location, spans))))
                 if self._kept:
-                    self._kept.note_freed(works)
+                    self._kept.note_freed(spans)
             case ev.StageDone(stage):
                 self._advance(stage + 1)
             case ev.GiveUp(number, cause):
                 raise JobFailed(self._given_up(number, cause))
 
     def _start(self, attempt: int, worker: int, number: int) -> None:
-        work = self._scheduler.works[number]
-        stage = self._cursor.stages[work.stage]
-        spec, nodes = stage.specs[work.task.number], self._backend.nodes_of(worker)
-        self._recorder.started(attempt, worker, work, stage, spec, not nodes.isdisjoint(spec.homes))
-        indexes = self._scheduler.indexes(self._scheduler.stages[work.stage])
+        span = self._scheduler.spans[number]
+        stage = self._cursor.stages[span.stage]
+        spec, nodes = stage.specs[span.task.number], self._backend.nodes_of(worker)
+        self._recorder.started(attempt, worker, span, stage, spec, not nodes.isdisjoint(spec.homes))
+        indexes = self._scheduler.indexes(self._scheduler.stages[span.stage])
         peers = (own for own in indexes if self._machines.get(own) == self._machines.get(worker))
         assign = m.Assign(
             attempt=attempt,
-            work=work.id,
-            cache=self._scheduler.stages[work.stage].works[0].id,
+            span=span.id,
+            cache=self._scheduler.stages[span.stage].spans[0].id,
             task=spec.task,
-            start=work.start,
-            stop=work.stop,
+            start=span.start,
+            stop=span.stop,
             locations=self._map_outputs.news_for(worker, stage.needs),
             nodes=nodes,
             bad_records_folder=self._bad_records_folder,
-            place=(work.stage, work.task.number),
+            place=(span.stage, span.task.number),
             name=f"{self._recorder.step_name(stage)}-{stage.kind}",
-            commit_after=self._commit_after(work, stage),
-            suspects=self._crashes.suspects(work),
-            budget=self._kept.budget_for(work) if self._kept else None,
+            commit_after=self._commit_after(span, stage),
+            suspects=self._crashes.suspects(span),
+            budget=self._kept.budget_for(span) if self._kept else None,
             error_limit=self._map_outputs.error_limit._replace(sees_all=len(self._machines) == 1),
             worker_index=indexes.get(worker, 0),
             peers=len(list(peers)) if stage.concurrency else None,
         )
         self._backend.send(worker, assign)
 
-    def _commit_after(self, work: TaskSpan, stage: Stage) -> float | None:
+    def _commit_after(self, span: TaskSpan, stage: Stage) -> float | None:
         """The seconds after which the attempt is to stop and commit what it has done, if it may."""
         # A partitioner that allows no takeovers gives one part of the output for each reducer.
-        writes = isinstance(getattr(stage.specs[work.task.number].task, "sink", None), OutputSink)
+        writes = isinstance(getattr(stage.specs[span.task.number].task, "sink", None), OutputSink)
         # Work that is being made again must cover exactly what it covered before.
-        if work.winner is not None or not (stage.divisible or (stage.kind == "reduce" and not writes)):
+        if span.winner is not None or not (stage.divisible or (stage.kind == "reduce" and not writes)):
             return None
         if self._kept:
             return self._kept.commit_after()
         # Tracing is slow, and after a death by chance it ends with the first commit.
-        return _TRACING_SECONDS if self._crashes.suspects(work) else None
+        return _TRACING_SECONDS if self._crashes.suspects(span) else None
 
     def _given_up(self, number: int, cause: str) -> str:
-        work = self._scheduler.works[number]
-        stage = self._cursor.stages[work.stage]
-        label = stage.specs[work.task.number].label
+        span = self._scheduler.spans[number]
+        stage = self._cursor.stages[span.stage]
+        label = stage.specs[span.task.number].label
         step = self._recorder.step_name(stage)
-        task = f"The {stage.kind} task {stage.first_index + work.task.number} of step {step!r}"
-        times = "once" if work.failures == 1 else f"{work.failures} times"
+        task = f"The {stage.kind} task {stage.first_index + span.task.number} of step {step!r}"
+        times = "once" if span.failures == 1 else f"{span.failures} times"
         source = f" ({label})" if label else ""
-        return f"{task}{source} failed {times}: {cause}.{self._crashes.last_seen(work, cause)}"
+        return f"{task}{source} failed {times}: {cause}.{self._crashes.last_seen(span, cause)}"
 
     def _show_progress(self) -> None:
         now = self._recorder.now()

@@ -48,8 +48,8 @@ class Observer:
 
 
 _SHORTEST_GAP_SECONDS = 0.1
-# A reading visits every work of the stage, so large stages are read less often.
-_GAP_SECONDS_PER_WORK = 2e-5
+# A reading visits every span of the stage, so large stages are read less often.
+_GAP_SECONDS_PER_SPAN = 2e-5
 
 
 class StageProgress:
@@ -73,18 +73,18 @@ class StageProgress:
     def read(self, stage: Stage, step: str, now: float) -> Progress:
         """`stage` is the scheduler's last."""
         state, running = self._scheduler.stages[-1], self._scheduler.running
-        self._due = now + max(_SHORTEST_GAP_SECONDS, _GAP_SECONDS_PER_WORK * len(state.works))
-        heartbeats = {running[attempt].work.id: beat for attempt, beat in self.heartbeats.items()}
+        self._due = now + max(_SHORTEST_GAP_SECONDS, _GAP_SECONDS_PER_SPAN * len(state.spans))
+        heartbeats = {running[attempt].span.id: beat for attempt, beat in self.heartbeats.items()}
         progress = [0.0] * len(stage.specs)
         units = 0
-        for work in state.works:
-            if work.readable and work.winner is not None:
-                progress[work.task.number] += work.share
-                units += self._map_outputs.task_result(work.winner).units
-            elif work.id in heartbeats:
-                progress[work.task.number] += work.share * heartbeats[work.id].fraction
-                units += heartbeats[work.id].units
+        for span in state.spans:
+            if span.readable and span.winner is not None:
+                progress[span.task.number] += span.share
+                units += self._map_outputs.task_result(span.winner).units
+            elif span.id in heartbeats:
+                progress[span.task.number] += span.share * heartbeats[span.id].fraction
+                units += heartbeats[span.id].units
         weights = [max(spec.weight, 1) for spec in stage.specs]
         fraction = sum(weight * done for weight, done in zip(weights, progress)) / max(sum(weights), 1)
-        tasks = len(state.works) - state.missing, len(state.works), len(running)
+        tasks = len(state.spans) - state.missing, len(state.spans), len(running)
         return Progress(self._stages_begun, step, stage.kind, fraction, *tasks, units, now - self._began)

@@ -29,7 +29,7 @@ class Assign(NamedTuple):
     """Starts an attempt at a task's input from `start` to `stop`."""
 
     attempt: int
-    work: int
+    span: int
     cache: int  # Tasks with the same number may share what they have loaded.
     task: Task | bytes  # Pickled apart, so that a failure to load it is the attempt's.
     start: Position

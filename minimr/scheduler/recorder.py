@@ -96,14 +96,14 @@ class Recorder:
             samples[:] = [(a[0], round((a[1] + b[1]) / 2, 2), max(a[2], b[2])) for a, b in halves]
 
     def started(
-        self, attempt: int, worker: int, work: TaskSpan, stage: Stage, spec: TaskSpec, local: bool
+        self, attempt: int, worker: int, span: TaskSpan, stage: Stage, spec: TaskSpec, local: bool
     ) -> None:
-        self._tries[work.id] += 1
+        self._tries[span.id] += 1
         now = self.now()
         task = self._tasks[attempt] = TaskRecord(
             kind=stage.kind,
-            index=stage.first_index + work.task.number,
-            attempt=self._tries[work.id],
+            index=stage.first_index + span.task.number,
+            attempt=self._tries[span.id],
             worker=worker,
             state="running",
             start=now,
@@ -115,7 +115,7 @@ class Recorder:
             records_out=0,
             bytes_spilled=0,
             phases=[],
-            stage=work.stage,
+            stage=span.stage,
             divisible=stage.divisible,
         )
         self._steps[attempt] = self.step_name(stage)
@@ -123,12 +123,12 @@ class Recorder:
             task["input"] = spec.label
         if spec.homes:
             task["local"] = local
-        if work.taken_from is not None:
-            if work.id not in self._takeover_of:
-                self._takeovers[work.stage, work.task.number] += 1
-                self._takeover_of[work.id] = self._takeovers[work.stage, work.task.number]
-            task.update({"takeover": self._takeover_of[work.id], "taken_from": work.taken_from})
-        elif spec.size is not None and work.start == START:
+        if span.taken_from is not None:
+            if span.id not in self._takeover_of:
+                self._takeovers[span.stage, span.task.number] += 1
+                self._takeover_of[span.id] = self._takeovers[span.stage, span.task.number]
+            task.update({"takeover": self._takeover_of[span.id], "taken_from": span.taken_from})
+        elif spec.size is not None and span.start == START:
             task["bytes_in"] = spec.size
         self.record["steps"][stage.step]["tasks"].append(task)
 

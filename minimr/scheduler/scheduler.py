@@ -1,11 +1,11 @@
 """Decides who does what. Events go in and commands come out; there is no I/O and no clock.
 
 Stages run one after the other. Each `TaskSpan` is a part of one task's input, and is committed by one
-attempt. A takeover splits a work in two. Lost output puts its work back in the queue, where it stays until
-a later stage needs it. If work comes back with other bytes than before, all later stages are dropped, since
+attempt. A takeover splits a span in two. Lost output puts its span back in the queue, where it stays until
+a later stage needs it. If a span comes back with other bytes than before, all later stages are dropped, since
 they were planned from, and may have read, the old ones.
 
-Three features reuse these rules. A long attempt saves its progress by splitting its own work where it has got to.
+Three features reuse these rules. A long attempt saves its progress by splitting its own span where it has got to.
 Work that an earlier run has kept enters as committed. And a file that is freed simply counts as lost.
 So does work whose worker dies before it has closed its `per_worker` objects, but that is always done again.
 """
@@ -46,43 +46,43 @@ class TaskSpan:
 
 
 class StageState:
-    """A stage's works, and the queue of those that wait. A work stands in every line that it may be taken from."""
+    """A stage's spans, and the queue of those that wait. A span stands in every line that it may be taken from."""
 
     def __init__(self, needs: tuple[int, ...], divisible: bool, concurrency: int | None = None) -> None:
         self.concurrency = concurrency
         self.needs = needs
         self.divisible = divisible
-        self.works: list[TaskSpan] = []
-        self.missing = 0  # Works that have not been done, or whose file is lost.
+        self.spans: list[TaskSpan] = []
+        self.missing = 0  # Spans that have not been done, or whose file is lost.
         self.all_adopted = False  # Its lost files are then made again only if they are needed.
         self.queue: dict[int, TaskSpan] = {}
         # Entries that have left `queue` are skipped.
         self._lines: defaultdict[str | int | None, deque[TaskSpan]] = defaultdict(deque)
 
-    def enqueue(self, work: TaskSpan, first: bool = False) -> None:
-        self.queue[work.id] = work
-        preferred = () if work.task.prefers is None else (work.task.prefers,)
-        for name in (*work.task.homes, *preferred, ANY_BLOCK if work.task.homes else NO_BLOCK):
+    def enqueue(self, span: TaskSpan, first: bool = False) -> None:
+        self.queue[span.id] = span
+        preferred = () if span.task.prefers is None else (span.task.prefers,)
+        for name in (*span.task.homes, *preferred, ANY_BLOCK if span.task.homes else NO_BLOCK):
             line = self._lines[name]
-            (line.appendleft if first else line.append)(work)
+            (line.appendleft if first else line.append)(span)
 
-    def reserve(self, work: TaskSpan, worker: int) -> None:
-        self._lines[worker].appendleft(work)
+    def reserve(self, span: TaskSpan, worker: int) -> None:
+        self._lines[worker].appendleft(span)
 
     def take(self, lines: Iterable[str | int | None]) -> TaskSpan | None:
         for line in map(self._lines.__getitem__, lines):
             while line:
-                if work := self.queue.pop(line.popleft().id, None):
-                    return work
+                if span := self.queue.pop(line.popleft().id, None):
+                    return span
         return None
 
 
 class Attempt:
-    """One try at a work, on one worker."""
+    """One try at a span, on one worker."""
 
-    def __init__(self, id: int, work: TaskSpan, worker: int, began: float) -> None:
+    def __init__(self, id: int, span: TaskSpan, worker: int, began: float) -> None:
         self.id = id
-        self.work = work
+        self.span = span
         self.worker = worker
         self.began = began
         self.seconds_left = 0.0
@@ -99,11 +99,11 @@ class Scheduler:
     """`handle` takes one event, and gives the commands that follow from it."""
 
     def __init__(
-        self, retries: int, timeout: float | None = None, strict: bool = False, first_work: int = 0
+        self, retries: int, timeout: float | None = None, strict: bool = False, first_span: int = 0
     ) -> None:
-        """With `strict`, only a block's own nodes read it. `first_work` is above the number of any kept work."""
+        """With `strict`, only a block's own nodes read it. `first_span` is above the number of any kept span."""
         self.stages: list[StageState] = []
-        self.works: dict[int, TaskSpan] = {}
+        self.spans: dict[int, TaskSpan] = {}
         self.running: dict[int, Attempt] = {}
         self.idle: dict[int, frozenset[str]] = {}  # By worker, its store nodes.
         self._nodes: dict[int, frozenset[str]] = {}  # The same for all workers.
@@ -117,7 +117,7 @@ class Scheduler:
         self._now = 0.0
         self._announced = True  # Whether `StageDone` has been given since there was last work to do.
         self._read_by_master: set[int] = set()  # Stages whose lost files the master waits for.
-        self._work_ids = count(first_work)
+        self._span_ids = count(first_span)
         self._attempt_ids = count()
         self._commands: list[ev.Command] = []
 
@@ -131,7 +131,7 @@ class Scheduler:
                 self.stages.append(stage := StageState(needs, divisible, concurrency))
                 for task in tasks:
                     self._add_task(len(self.stages) - 1, task)
-                stage.all_adopted = all(own.adopted for own in stage.works)
+                stage.all_adopted = all(own.adopted for own in stage.spans)
                 self._announced = False
             case ev.WorkersListed(machines):
                 self._machines = machines
@@ -141,14 +141,14 @@ class Scheduler:
                 self.idle[worker] = self._nodes[worker] = nodes
             case ev.WorkerLost(worker, cause, blame, cured, stopped_for):
                 if blame and worker in self.idle:  # No attempt takes the blame, and `close` may be the cause.
-                    for work in self._unclosed.get(worker, [])[:1]:
-                        self._blame(work, f"{cause} before its `per_worker` objects were closed")
+                    for span in self._unclosed.get(worker, [])[:1]:
+                        self._blame(span, f"{cause} before its `per_worker` objects were closed")
                 self._forget(worker)
                 # On a busy machine, this news can come before the tick that would have timed it out.
                 state = "timed out" if stopped_for > (self._timeout or inf) else "lost"
                 for attempt in [a for a in self.running.values() if a.worker == worker]:
                     if cured:
-                        attempt.work.failures = 0
+                        attempt.span.failures = 0
                     self._retry(attempt, state if blame else "cancelled", cause, blame and not cured)
             case ev.ClockSet(number, running) if number in self.running:
                 self.running[number].began = self._now if running else inf
@@ -159,18 +159,18 @@ class Scheduler:
             case ev.Finished(number, digest, host, rest, unclosed) if number in self.running:
                 if unclosed:
                     self._unclosed.setdefault(self.running[number].worker, []).append(
-                        self.running[number].work
+                        self.running[number].span
                     )
                 if rest:
                     self._leave(self.running[number], rest)
                 self._commit(self.running[number], digest, host)
-            case ev.OutputLost(work, None):
-                self._read_by_master.add(self.works[work].stage)
-                self._note_damage(self.works[work])
-            case ev.OutputLost(work, reader) if reader in self.running:
-                self._turn_back(self.running[reader], self.works.get(work))
+            case ev.OutputLost(span, None):
+                self._read_by_master.add(self.spans[span].stage)
+                self._note_damage(self.spans[span])
+            case ev.OutputLost(span, reader) if reader in self.running:
+                self._turn_back(self.running[reader], self.spans.get(span))
             case ev.HostLost(host):
-                for lost in [work for work in self.works.values() if work.readable and work.host == host]:
+                for lost in [span for span in self.spans.values() if span.readable and span.host == host]:
                     self._lose(lost)
             case ev.Tick(moment):
                 self._now = max(self._now, moment)
@@ -181,8 +181,8 @@ class Scheduler:
 
     def committed(self, stage: int) -> list[TaskSpan]:
         """In input order."""
-        works = (work for work in self.stages[stage].works if work.winner is not None)
-        return sorted(works, key=lambda work: (work.task.number, work.start))
+        spans = (span for span in self.stages[stage].spans if span.winner is not None)
+        return sorted(spans, key=lambda span: (span.task.number, span.start))
 
     def indexes(self, stage: StageState) -> Mapping[int, int]:
         """The workers that may run the stage, each with its `worker_index`."""
@@ -192,7 +192,7 @@ class Scheduler:
 
     def demand(self) -> int:
         """How many workers could be busy: one for each task, and one for every two seconds of tails to take over."""
-        divisible = (a for a in self.running.values() if self.stages[a.work.stage].divisible)
+        divisible = (a for a in self.running.values() if self.stages[a.span.stage].divisible)
         tails = sum(int(attempt.seconds_left / 2) for attempt in divisible)
         frontier = list(self._frontier())
         demand = len(self.running) + sum(len(stage.queue) for stage in frontier) + tails
@@ -201,50 +201,50 @@ class Scheduler:
     def _add_task(self, number: int, task: QueuedTask) -> None:
         """Adopts its kept spans, and queues the gaps between them."""
         stage, start = self.stages[number], START
-        first = len(stage.works)
-        for span in task.kept:
-            if start < span.start:
-                self._add_work(number, task, start, span.start)
-            work, start = self._add_work(number, task, span.start, span.stop, span.work), span.stop
-            work.winner, work.digest, work.host = next(self._attempt_ids), span.digest, span.host
-            work.adopted, work.readable = True, span.readable
-            if span.readable:
-                del stage.queue[work.id]
+        first = len(stage.spans)
+        for kept in task.kept:
+            if start < kept.start:
+                self._add_span(number, task, start, kept.start)
+            span, start = self._add_span(number, task, kept.start, kept.stop, kept.span), kept.stop
+            span.winner, span.digest, span.host = next(self._attempt_ids), kept.digest, kept.host
+            span.adopted, span.readable = True, kept.readable
+            if kept.readable:
+                del stage.queue[span.id]
                 stage.missing -= 1
-            self._commands.append(ev.Adopted(work.winner, work.id))
+            self._commands.append(ev.Adopted(span.winner, span.id))
         if start < END:
-            self._add_work(number, task, start, END)
-        for work in stage.works[first:]:
-            work.share /= len(stage.works) - first
+            self._add_span(number, task, start, END)
+        for span in stage.spans[first:]:
+            span.share /= len(stage.spans) - first
 
     def _free_all_but(self, retained: set[int]) -> None:
-        retained |= {work.stage for works in self._unclosed.values() for work in works}
+        retained |= {span.stage for spans in self._unclosed.values() for span in spans}
         # What they were made from stays too, so that one lost file or one mended step costs only one stage.
         retained = retained.union(*(self.stages[number].needs for number in retained))
         stages = (stage for number, stage in enumerate(self.stages) if number not in retained)
-        works = (work for stage in stages if stage.missing < len(stage.works) for work in stage.works)
-        if spent := [work for work in works if work.readable and work.host is not None]:
-            for work in spent:
-                self._lose(work)
-            self._commands.append(ev.Free([work.id for work in spent]))
+        spans = (span for stage in stages if stage.missing < len(stage.spans) for span in stage.spans)
+        if spent := [span for span in spans if span.readable and span.host is not None]:
+            for span in spent:
+                self._lose(span)
+            self._commands.append(ev.Free([span.id for span in spent]))
 
-    def _add_work(
+    def _add_span(
         self, stage: int, task: QueuedTask, start: Position, stop: Position, id: int | None = None
     ) -> TaskSpan:
-        work = TaskSpan(next(self._work_ids) if id is None else id, stage, task, start, stop)
-        self.works[work.id] = work
-        self.stages[stage].works.append(work)
+        span = TaskSpan(next(self._span_ids) if id is None else id, stage, task, start, stop)
+        self.spans[span.id] = span
+        self.stages[stage].spans.append(span)
         self.stages[stage].missing += 1
-        self.stages[stage].enqueue(work)
-        return work
+        self.stages[stage].enqueue(span)
+        return span
 
     def _forget(self, worker: int) -> None:
         self.idle.pop(worker, None)
         self._nodes.pop(worker, None)
-        for work in self._unclosed.pop(worker, ()):
-            self._never_closed.add(work)
-            if work.readable:
-                self._lose(work)
+        for span in self._unclosed.pop(worker, ()):
+            self._never_closed.add(span)
+            if span.readable:
+                self._lose(span)
 
     def _end(self, attempt: Attempt, state: str, cause: str = "") -> None:
         del self.running[attempt.id]
@@ -259,14 +259,14 @@ class Scheduler:
     def _retry(self, attempt: Attempt, state: str, cause: str, blame: bool = True) -> None:
         self._end(attempt, state, cause)
         if blame:
-            self._blame(attempt.work, cause)
+            self._blame(attempt.span, cause)
         # At the front, so that a job that cannot succeed fails before it has done everything else.
-        self.stages[attempt.work.stage].enqueue(attempt.work, first=True)
+        self.stages[attempt.span.stage].enqueue(attempt.span, first=True)
 
-    def _blame(self, work: TaskSpan, cause: str) -> None:
-        work.failures += 1
-        if work.failures > self._retries:
-            self._commands.append(ev.GiveUp(work.id, cause))
+    def _blame(self, span: TaskSpan, cause: str) -> None:
+        span.failures += 1
+        if span.failures > self._retries:
+            self._commands.append(ev.GiveUp(span.id, cause))
 
     def _time_out(self, moment: float) -> None:
         if self._timeout is not None:
@@ -282,48 +282,48 @@ class Scheduler:
         else:
             attempt.seconds_left *= 1 - share
             attempt.helpers = max(attempt.helpers - 1, 0)
-            self._cut(attempt.work, position, share).taken_from = attempt.worker
+            self._cut(attempt.span, position, share).taken_from = attempt.worker
 
     def _leave(self, attempt: Attempt, rest: Remainder) -> None:
         """The same worker goes on with the rest, since it has the input open."""
-        self.stages[attempt.work.stage].reserve(self._cut(attempt.work, *rest), attempt.worker)
+        self.stages[attempt.span.stage].reserve(self._cut(attempt.span, *rest), attempt.worker)
 
-    def _cut(self, work: TaskSpan, position: Position, share: float) -> TaskSpan:
-        tail = self._add_work(work.stage, work.task, position, work.stop)
-        work.stop, tail.share = position, work.share * share
-        work.share -= tail.share
+    def _cut(self, span: TaskSpan, position: Position, share: float) -> TaskSpan:
+        tail = self._add_span(span.stage, span.task, position, span.stop)
+        span.stop, tail.share = position, span.share * share
+        span.share -= tail.share
         return tail
 
     def _commit(self, attempt: Attempt, digest: int, host: str | None) -> None:
-        work = attempt.work
-        if work.winner is not None:
-            self._commands.append(ev.Ended(work.winner, "superseded", "its output was lost"))
-            if work.digest != digest:
-                self._drop_stages_after(work.stage)
+        span = attempt.span
+        if span.winner is not None:
+            self._commands.append(ev.Ended(span.winner, "superseded", "its output was lost"))
+            if span.digest != digest:
+                self._drop_stages_after(span.stage)
         self._end(attempt, "succeeded")
-        self._never_closed.discard(work)
-        work.winner, work.digest, work.host, work.readable = attempt.id, digest, host, True
-        work.adopted = self.stages[work.stage].all_adopted = False
-        self.stages[work.stage].missing -= 1
+        self._never_closed.discard(span)
+        span.winner, span.digest, span.host, span.readable = attempt.id, digest, host, True
+        span.adopted = self.stages[span.stage].all_adopted = False
+        self.stages[span.stage].missing -= 1
 
     def _drop_stages_after(self, last: int) -> None:
-        for attempt in [a for a in self.running.values() if a.work.stage > last]:
+        for attempt in [a for a in self.running.values() if a.span.stage > last]:
             self._kill(attempt)
             self._end(attempt, "cancelled")
-        for work in (work for stage in self.stages[last + 1 :] for work in stage.works):
-            del self.works[work.id]
-            if work.winner is not None:
+        for span in (span for stage in self.stages[last + 1 :] for span in stage.spans):
+            del self.spans[span.id]
+            if span.winner is not None:
                 cause = "its input was made again, differently"
-                self._commands.append(ev.Ended(work.winner, "superseded", cause))
+                self._commands.append(ev.Ended(span.winner, "superseded", cause))
         del self.stages[last + 1 :]
-        self._never_closed = {work for work in self._never_closed if work.stage <= last}
-        for works in self._unclosed.values():
-            works[:] = [work for work in works if work.stage <= last]
+        self._never_closed = {span for span in self._never_closed if span.stage <= last}
+        for spans in self._unclosed.values():
+            spans[:] = [span for span in spans if span.stage <= last]
         self._read_by_master.clear()
 
     def _turn_back(self, reader: Attempt, source: TaskSpan | None) -> None:
         """The reader could not read `source`'s file. It is queued again, and waits until that has been made anew."""
-        if source is None or source is reader.work:
+        if source is None or source is reader.span:
             self._retry(reader, "lost", "what it spilled to the scratch folder was damaged or missing")
             return
         self._retry(reader, "lost", "its input in the scratch folder was damaged or missing", blame=False)
@@ -331,23 +331,23 @@ class Scheduler:
         if source.winner is not None and reader.id > source.winner:
             self._note_damage(source)
 
-    def _note_damage(self, work: TaskSpan) -> None:
-        if work.readable:
-            self._lose(work)
-            if not work.adopted:
-                self._blame(work, "its output in the scratch folder was damaged or missing")
+    def _note_damage(self, span: TaskSpan) -> None:
+        if span.readable:
+            self._lose(span)
+            if not span.adopted:
+                self._blame(span, "its output in the scratch folder was damaged or missing")
 
-    def _lose(self, work: TaskSpan) -> None:
-        work.readable = False
-        self.stages[work.stage].missing += 1
-        self.stages[work.stage].enqueue(work)
+    def _lose(self, span: TaskSpan) -> None:
+        span.readable = False
+        self.stages[span.stage].missing += 1
+        self.stages[span.stage].enqueue(span)
 
     def _frontier(self) -> Iterator[StageState]:
         """The stages to work on, the latest first.
 
         Usually that is the last stage. If it needs lost files, it is the stages that make those, and so on back.
         """
-        wanted = self._read_by_master | {work.stage for work in self._never_closed}
+        wanted = self._read_by_master | {span.stage for span in self._never_closed}
         if self.stages and not self.stages[-1].all_adopted:
             wanted.add(len(self.stages) - 1)
         while wanted:
@@ -381,11 +381,11 @@ class Scheduler:
         # Every idle worker gets its pick of its own blocks before any takes another node's.
         for anywhere in (False, True):
             for worker, nodes in list(self._idle_for(stage).items()) if stage.queue else ():
-                if work := stage.take(others if anywhere else [worker, *sorted(nodes)]):
-                    attempt = Attempt(next(self._attempt_ids), work, worker, self._now)
+                if span := stage.take(others if anywhere else [worker, *sorted(nodes)]):
+                    attempt = Attempt(next(self._attempt_ids), span, worker, self._now)
                     self.running[attempt.id] = attempt
                     del self.idle[worker]
-                    self._commands.append(ev.Start(attempt.id, worker, work.id))
+                    self._commands.append(ev.Start(attempt.id, worker, span.id))
 
     def _ask_for_tails(self, stage: StageState) -> None:
         """Asks the slowest attempts to give up the ends of their work, and deals the idle workers out among them."""
@@ -404,15 +404,15 @@ class Scheduler:
 
     def _relievable(self, stage: StageState) -> Iterator[Attempt]:
         for attempt in self.running.values():
-            work = attempt.work
+            span = attempt.span
             # Work that is being made again must cover exactly what it covered before.
-            fresh = work.winner is None and self.stages[work.stage] is stage
+            fresh = span.winner is None and self.stages[span.stage] is stage
             if (
                 fresh
                 and not attempt.asked
                 and (attempt.helpers or attempt.seconds_left > _WORTH_TAKING_SECONDS)
             ):
-                homes = work.task.homes
+                homes = span.task.homes
                 has_helper = (nodes.intersection(homes) for nodes in self.idle.values())
                 if not (self._strict and homes) or any(has_helper):
                     yield attempt

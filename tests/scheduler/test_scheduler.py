@@ -63,14 +63,14 @@ def test_the_lost_output_of_several_stages_is_made_again_side_by_side():
     scheduler = with_workers(2)
     play(scheduler, stage(1), ev.Finished(0, 7, "far"), stage(1), ev.Finished(1, 8, "far"), stage(1))
     commands = play(scheduler, ev.HostLost("far"), ev.Finished(2), stage(1, 0, 1))
-    assert [start.work for start in only(ev.Start, commands)] == [0, 1]
+    assert [start.span for start in only(ev.Start, commands)] == [0, 1]
 
 
 def test_two_readers_of_one_damaged_file_cost_its_writer_one_attempt():
     scheduler = with_workers(2, retries=1)
     play(scheduler, stage(1), ev.Finished(0, 7), stage(2, 0), ev.OutputLost(0, 1), ev.Finished(3, 7))
     commands = play(scheduler, ev.OutputLost(0, 2))
-    assert [start.work for start in only(ev.Start, commands)] == [2]
+    assert [start.span for start in only(ev.Start, commands)] == [2]
     assert not only(ev.GiveUp, commands)
 
 
@@ -87,7 +87,7 @@ def test_only_a_long_tail_is_taken_over():
     assert play(scheduler, ev.Progressed(0, 0.01)) == []
     assert play(scheduler, ev.Progressed(0, 5), ev.Progressed(0, 5)) == [ev.AskToSplit(0, 0)]
     assert only(ev.Start, play(scheduler, ev.TailGiven(0, (3, 0)))) == [ev.Start(1, 1, 1)]
-    assert scheduler.works[0].stop == scheduler.works[1].start == (3, 0)
+    assert scheduler.spans[0].stop == scheduler.spans[1].start == (3, 0)
 
 
 def test_the_work_for_one_event_does_not_grow_with_the_tasks():

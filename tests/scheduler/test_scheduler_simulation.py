@@ -106,7 +106,7 @@ class World:
             self.check_invariants()
 
     def on_Start(self, attempt, worker, number):
-        work = self.scheduler.works[number]
+        work = self.scheduler.spans[number]
         assert worker in self.workers and worker not in self.open
         assert all(other.work != number for other in self.open.values())
         if self.strict and work.task.homes:
@@ -144,7 +144,7 @@ class World:
         if state == "succeeded":
             assert own.work not in self.winners
             self.winners[own.work] = own
-            work = self.scheduler.works[own.work]
+            work = self.scheduler.spans[own.work]
             if self.rng.random() < 0.9:  # Or else its line is damaged, or never written.
                 span = ev.KeptSpan(work.id, work.start, work.stop, own.digest, work.host, True)
                 self.journal[work.id] = self.planned_from[own.stage], span, own
@@ -180,12 +180,12 @@ class World:
 
     def check_invariants(self):
         scheduler = self.scheduler
-        running = {attempt.work.id for attempt in scheduler.running.values()}
+        running = {attempt.span.id for attempt in scheduler.running.values()}
         assert scheduler.running.keys() == {t.id for t in self.open.values()}
         assert scheduler.idle.keys() == self.workers.keys() - self.open.keys()
         for stage in scheduler.stages:
             missing = 0
-            for work in stage.works:
+            for work in stage.spans:
                 assert work.readable + (work.id in running) + (work.id in stage.queue) == 1
                 missing += not work.readable
             assert stage.missing == missing

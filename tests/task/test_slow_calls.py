@@ -261,7 +261,7 @@ def test_a_tail_is_shared_among_all_idle_workers_at_once():
     with tracker.in_multiples_of(10):
         while asked := [command for command in commands if isinstance(command, ev.AskToSplit)]:
             commands = scheduler.handle(ev.TailGiven(0, tracker.try_split(asked[0].ways)))
-    assert sorted(own.work.start[1] for own in scheduler.running.values()) == [*range(0, 160, 10)]
+    assert sorted(own.span.start[1] for own in scheduler.running.values()) == [*range(0, 160, 10)]
 
 
 def test_a_cache_keeps_its_division(inline):
