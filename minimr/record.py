@@ -80,6 +80,7 @@ class _Task(TypedDict):
 class TaskRecord(_Task, total=False):
     input: str  # What a map read, in words.
     bytes_in: int
+    core_wait: float  # For how long it was ready to run, but had no core.
     local: bool  # Only for a map over a stored block.
     takeover: int  # 1, 2, ... among the tasks of one index; absent from the planned task.
     taken_from: int  # The worker that was relieved.
@@ -119,6 +120,10 @@ class StepRecord(_Step, total=False):
     join: str  # inner, left, right, full, semi or anti
     strategy: str  # repartition or broadcast
     copied: str  # The side that a broadcast copied: left or right.
+    # Exact, with reused work. Only a run that has done all its work has them.
+    records_in: int
+    records_out: int
+    batch_size: int  # Of its `map_batches`.
     fused: bool  # Some of the step's work ran inside another step's tasks.
     place: str  # Of the lambda that it is named after, such as job.py:12.
     # By map, reduce or sort: the records that its reused tasks had read, and those of all its finished tasks.
@@ -192,6 +197,7 @@ class RunRecord(_Run, total=False):
     memory: int  # Each worker's budget in bytes.
     cores: int  # Of the master's machine.
     takeover: bool  # The setting.
+    code_bytes: int  # The pickled functions and closures, which each worker is sent.
     activities: list[ActivityRecord]
     workers: list[WorkerRecord]
     master: list[Phase]  # What the master did by itself: listing, source, write, fetch or publish.

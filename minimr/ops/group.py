@@ -145,6 +145,10 @@ class GroupSink(NamedTuple):
     value: KeyFields
     step: str
 
+    @property
+    def counts_input(self) -> bool:
+        return self.key is None
+
     def write(self, stream: Stream, context: TaskContext) -> None:
         sorter = sorter_for(context, self.routing, self.aggregate)
         for keys, values in self._columns(stream, sorter, context):

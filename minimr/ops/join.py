@@ -192,7 +192,7 @@ class JoinSource(NamedTuple):
                 keys, size, batches = self._join_slice(part.data, context)
             # A slice that yields no rows is still one unit, so that exactly one task counts its input.
             if not size:
-                tracker.claim(part.place(1), 1)
+                context.empty_units += len(tracker.claim(part.place(1), 1))
             first = 0
             for joined in batches:
                 if not tracker.covers(part.block, first):

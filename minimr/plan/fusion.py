@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from minimr.data.columns import ExactNames, folded, header_hint
 from minimr.errors import JobFailed, suggestion
-from minimr.plan.pipeline import Pipeline
+from minimr.plan.pipeline import Pipeline, Records, StepCount
 from minimr.plan.stages import Done, Planning, Replan, Stage, StagePart, TaskSpec
 from minimr.record import StepRecord
 from minimr.task.bad_records import FunctionName
@@ -55,6 +55,17 @@ class StageBuilder:
         self._step_numbers = {step["name"]: number for number, step in enumerate(notes)}
         self._tasks_begun: Counter[tuple[int, str]] = Counter()  # By step and kind.
         self._stages = 0
+        self.counts: Counter[StepCount] = Counter()
+
+    def counting(self, records: Records, count: StepCount) -> Records:
+        """The same records, whose number is added to `counts` as soon as it is known."""
+        if records.stored is not None:
+            self.counts[count] += sum(part.file.records for part in records.stored)
+            return records
+        marked = [
+            own._replace(counted=(*own.counted, (len(own.operators), count))) for own in records.pipelines
+        ]
+        return records._replace(pipelines=marked)
 
     def run(
         self, endings: Sequence[Ending], step: int, enough: int | None = None, first_wave: int = 1
@@ -103,6 +114,8 @@ class StageBuilder:
                     member, number, _ = wave[position]
                     done[member].numbered.append((number, result))
         for branch, own_done in zip(branches, done):
+            for position, count in branch.pipeline.counted:
+                self.counts[count] += sum(result.passed[position] for result in own_done.results)
             for look in branch.pipeline.afterwards if own_done.stages else ():
                 look(own_done)
         self._check_columns(Done.of(done).results)

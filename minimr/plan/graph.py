@@ -34,6 +34,10 @@ class Graph:
         for node in reversed(self.nodes):
             self._ask_of_inputs(node)
         self.step_names = _step_names(self.nodes)
+        # A job file's step has several nodes, and there may be another step's between them.
+        self._steps_up_to: dict[Node, set[PlanStep | None]] = {}
+        self.step_ends: set[Node] = set()  # The nodes that give a step's records.
+        self._find_steps()
         refuse_changed(node.variables for node in self.nodes)
 
     def _ask_of_inputs(self, node: Node) -> None:
@@ -46,6 +50,21 @@ class Graph:
             self.tops.update((source, node.takes) for source in inputs if self.readers[source] == 1)
         elif not node.streams or self.readers[node] > 1 or node in self.read_whole:
             self.read_whole.update(inputs)
+
+    def _find_steps(self) -> None:
+        last: dict[PlanStep | None, Node] = {}
+        for node in self.nodes:
+            self._steps_up_to[node] = {node.step}.union(
+                *map(self._steps_up_to.__getitem__, self.inputs[node])
+            )
+            if node.step and not node.is_output:
+                last[node.step] = node
+        has_steps = any(node.step for node in self.nodes)
+        self.step_ends.update(last.values() if has_steps else (n for n in self.nodes if not self.inputs[n]))
+
+    def enters_step(self, source: Node, node: Node) -> bool:
+        """Whether what the `node` reads from this `source` is its step's input."""
+        return node.step is not None and node.step not in self._steps_up_to[source]
 
     def is_shared(self, node: Node) -> bool:
         """Whether its records must be stored, so that they are computed once for several readers."""

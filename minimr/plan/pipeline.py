@@ -1,7 +1,7 @@
 """Fusion: operators are added to a pipeline until a shuffle or an output ends it, and only then do its tasks run."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from minimr.data.columns import ColumnNames
 from minimr.data.schema import Schema
@@ -23,6 +23,9 @@ class SourceSpec(NamedTuple):
     prefers: int | None = None
 
 
+StepCount = tuple[int, Literal["records_in", "records_out"]]  # A step's number, and a key of its record.
+
+
 class Pipeline(NamedTuple):
     """Tasks that differ only in their sources, and that have no sink yet."""
 
@@ -38,6 +41,7 @@ class Pipeline(NamedTuple):
     from_files: bool = False  # Whether each record's file is known.
     ids: RecordIds | None = None  # Set if each record has an id, and a sample may ask for it.
     records: int | None = None  # How many its sources give, if that is known.
+    counted: tuple[tuple[int, StepCount], ...] = ()  # What the records after so many operators count toward.
 
     @property
     def concurrency(self) -> int | None:

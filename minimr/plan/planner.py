@@ -160,6 +160,9 @@ class Planner:
                 need for own in planned.values() for pipeline in own.pipelines for need in pipeline.needs
             )
             self._retained = kept_to_the_end.union(needs)
+        for step, notes in enumerate(self.notes):
+            notes["records_in"] = stages.counts[step, "records_in"]
+            notes["records_out"] = stages.counts[step, "records_out"]
         return planned[result]
 
     def _sizing(self, position: int, context: PlanContext, workers: int) -> Sizing:
@@ -177,9 +180,17 @@ class Planner:
                 self.has_stored_between_steps = True
                 stored = yield from context.store(inputs[number], line="keep the records in the checkpoint")
                 inputs[number] = inputs[number]._replace(pipelines=stored.pipelines)
+            if self.graph.enters_step(source, node):
+                inputs[number] = context.stages.counting(inputs[number], (context.step, "records_in"))
+                if node.is_output:  # Its step does nothing but write.
+                    inputs[number] = context.stages.counting(inputs[number], (context.step, "records_out"))
         if inputs and self.columns[self.graph.inputs[node][0]] is None:
             check_order(node.compares, inputs[0].columns)  # The workers have read the headers meanwhile.
         records = (yield from node.plan(context, inputs))._replace(step=context.step)
+        if node in self.graph.step_ends:
+            if not node.step:  # The job only reads.
+                records = context.stages.counting(records, (context.step, "records_in"))
+            records = context.stages.counting(records, (context.step, "records_out"))
         if not context.demand.ids:
             records = records._replace(pipelines=[own._replace(ids=None) for own in records.pipelines])
         if not context.demand.readers and not node.is_output:

@@ -44,6 +44,7 @@ class TaskResult:
 
     def __init__(self) -> None:
         self.records_in = self.records_out = self.keys = self.bytes_spilled = self.units = 0
+        self.passed: list[int] = []  # How many records its source gave, and then each operator.
         self.runs: list[Any] = []  # Each a `SortedRun`.
         self.key_sample: list[tuple[Key, float]] = []
         self.heavy: list[tuple[Key, int]] = []  # Its heaviest keys, with their records before any combining.
@@ -128,6 +129,7 @@ class TaskContext:
         ] = ()  # The operators whose records another function may change.
         self.pacers: dict[object, Pacer] = {}  # By operator.
         self.takes: int | None = None  # Set if a limit ends the task after so many records.
+        self.empty_units = 0  # Of the tracker's units, those that stand for no record.
         self.trace: Trace | None = None
         self.suspects = Suspects()
         self.reading: Iterator[Any] | None = None  # A source's open input, from one commit to the next.
@@ -192,7 +194,7 @@ class TaskContext:
 
     def records_read(self) -> int:
         """Ends a map's range."""
-        return self.tracker.close() - self.bad_records.skipped.unreadable
+        return self.tracker.close() - self.bad_records.skipped.unreadable - self.empty_units
 
     def enter(self, phase: str) -> None:
         phases = self.result.phases

@@ -5,10 +5,11 @@ one at a time, so that an error or a takeover can point at exactly one. Sinks, j
 `batches()`, since Python is fast only when one call handles many records.
 """
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress, repeat
-from operator import methodcaller
+from operator import length_hint, methodcaller
 from typing import Any
 
 from minimr.data.batch import Batch, Cursor, InputBatch, Origin, Rows
@@ -158,6 +159,35 @@ class BatchStream(Stream):
 
     def batches(self) -> Iterator[Batch]:
         return self._batches
+
+
+@tagged("read")
+class _CountedStream(Stream):
+    """Runs no Python code for a single record: each takes an item from an iterator that knows its length."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._countdown = repeat(True, sys.maxsize)
+        self._in_batches = 0
+
+    def segments(self) -> Iterator[Iterable[Any]]:
+        return map(compress, self._stream.segments(), repeat(self._countdown))
+
+    def batches(self) -> Iterator[Batch]:
+        for batch in self._stream.batches():
+            self._in_batches += batch.size
+            yield batch
+
+    def count(self) -> int:
+        return sys.maxsize - length_hint(self._countdown) + self._in_batches
+
+
+def counted(stream: Stream, context: TaskContext) -> tuple[Stream, Callable[[], int]]:
+    """The same records, and what tells how many of them have been read."""
+    counting = _CountedStream(stream)
+    if isinstance(stream, RecordStream):
+        return RecordStream(counting.segments(), context, stream.borrowed), counting.count
+    return counting, counting.count
 
 
 def located(batch: Batch, context: TaskContext) -> Iterator[Any]:

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple, NoReturn, Protocol
@@ -20,7 +20,7 @@ from minimr.task.context import Task, TaskContext, TaskResult
 from minimr.task.failures import StepError
 from minimr.task.operator import Operator
 from minimr.task.profiler import profiling
-from minimr.task.stream import InputStream, Stream
+from minimr.task.stream import InputStream, Stream, counted
 
 
 class Source(Protocol):
@@ -35,7 +35,10 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
-    """A shuffle, a part of an output, or intermediate data."""
+    """A shuffle, a part of an output, or intermediate data.
+
+    One whose `records_out` is the number of records that it gets may say so by `counts_input`, to spare a count.
+    """
 
     def write(self, stream: Stream, context: TaskContext) -> None: ...
 
@@ -55,8 +58,16 @@ class FusedTask(NamedTuple):
         context.takes = next((own.takes for own in self.operators if own.takes is not None), None)
         batches = self.source.read(context)
         stream: Stream = InputStream(batches, context, self._longest_stride())
-        for operator in self.operators:
+        counts: list[Callable[[], int]] = [context.records_read]
+        for number, operator in enumerate(self.operators, 1):
             stream = operator.apply(stream, context)
+            if number == len(self.operators) and getattr(self.sink, "counts_input", False):
+                counts.append(lambda: context.result.records_out)
+            elif operator.gives_result and not (context.is_guarded or operator.options.threads):
+                counts.append(counts[-1])
+            else:
+                stream, count = counted(stream, context)
+                counts.append(count)
         try:
             self.sink.write(stream, context)
         except StepError:
@@ -66,6 +77,7 @@ class FusedTask(NamedTuple):
         # A limit ends a task before its source has run out.
         getattr(batches, "close", lambda: None)()
         self.source.finish(context)
+        context.result.passed = [count() for count in counts]
 
     def _longest_stride(self) -> int | None:
         """Records that an operator has taken in can no longer be handed over, so they should be few if slow."""
