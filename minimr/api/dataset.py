@@ -21,15 +21,15 @@ from minimr.api.engine import run
 from minimr.api.reducers import for_node, quantile, top
 from minimr.api.sources import open_source
 from minimr.config import typed
-from minimr.config.calls import ErrorClasses, Rate, Retries
 from minimr.config.checking import argument, checked, unknown_key
 from minimr.config.document import Document
 from minimr.config.job import STEP_PREFIX, given_output
-from minimr.config.spec import SETTINGS, BatchSize, Count, Fraction, SourceOptions, Threads
-from minimr.config.typed import CallKeys, Key, takes
+from minimr.config.spec import SETTINGS, SourceOptions
+from minimr.config.typed import BatchSize, CallKeys, Count, Fraction, Key, takes
 from minimr.config.values import (
     Aggregates,
     CombineFunction,
+    ErrorClasses,
     Reducer,
     ValueOrder,
     function_of,
@@ -170,9 +170,9 @@ def _check_keys(keys: Mapping[str, Any], known: Any) -> None:
 def _call_options(method: str, function: Any, keys: Mapping[str, Any]) -> CallOptions:
     _check_keys(keys, CallKeys)
     given = {
-        key: argument(method, f"`{key}`", keys[key], kind)
-        for key, kind in (("threads", Threads), ("retry", Retries), ("rate", Rate), ("concurrency", Threads))
-        if keys.get(key) is not None
+        key: argument(method, f"`{key}`", keys[key], option.kind)
+        for key, option in typed.options_of(CallKeys).items()
+        if keys.get(key) is not None and key != "retry_on"
     }
     if keys.get("retry_on") is not None:
         given["retry_on"] = _checked(method, ErrorClasses, keys["retry_on"]).classes

@@ -1,6 +1,6 @@
 """Finding a source's files or stored files."""
 
-from minimr.config.spec import Parsing, Settings, SourceOptions
+from minimr.config.spec import Settings, SourceOptions
 from minimr.errors import InvalidJob
 from minimr.io.fs.remote import shown
 from minimr.io.read.layout import ReadOptions
@@ -11,7 +11,8 @@ _STORE_PREFIX = "store:"
 
 
 def open_source(source: SourceOptions, folder: str, settings: Settings) -> Splittable:
-    patterns, options = source.path.patterns, read_options(source, settings)
+    patterns, limit = source.path.patterns, settings.max_record_size
+    options = ReadOptions.of(source, limit and limit.bytes)
     stored = [path.removeprefix(_STORE_PREFIX) for path in patterns if path.startswith(_STORE_PREFIX)]
     if not stored and source.block_sample:
         raise InvalidJob("`block_sample` is for stored files, such as store:NAME. For others, use `sample`.")
@@ -24,11 +25,3 @@ def open_source(source: SourceOptions, folder: str, settings: Settings) -> Split
     from minimr.ops.read_store import StoredInput, store_folder
 
     return StoredInput(stored, store_folder(settings.store, folder), options, source.block_sample)
-
-
-def read_options(source: Parsing, settings: Settings) -> ReadOptions:
-    missing = (source.missing,) if isinstance(source.missing, str) else source.missing
-    keys = {key: getattr(source, key) for key in Parsing.__struct_fields__}
-    options = ReadOptions(**keys)._replace(missing=missing)
-    limit = settings.max_record_size
-    return options._replace(max_record_size=limit.bytes) if limit else options

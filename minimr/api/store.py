@@ -284,16 +284,16 @@ def _plus(total: Score, manifest: Manifest) -> Score:
 
 
 def _read_options(reading: Mapping[str, Any]) -> "ReadOptions":
-    from minimr.api.sources import read_options
     from minimr.config.checking import checked
     from minimr.config.document import Document
-    from minimr.config.spec import Parsing, Settings
+    from minimr.config.spec import Parsing
+    from minimr.io.read.layout import ReadOptions
 
     if unknown := [key for key in reading if key not in Parsing.__struct_fields__]:
         raise InvalidJob(
             f"`put` has no option {unknown[0]!r}.{suggestion(unknown[0], Parsing.__struct_fields__)}"
         )
-    return read_options(checked(reading, Parsing, Document({})), Settings())
+    return ReadOptions.of(checked(reading, Parsing, Document({})))
 
 
 def _own_modules(*references: Any) -> AbstractContextManager[None]:

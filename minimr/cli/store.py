@@ -4,10 +4,10 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 from minimr.api.store import Store
-from minimr.config.spec import Parsing
+from minimr.config.typed import ParsingKeys, options_of
 from minimr.errors import InvalidJob
 from minimr.report.words import counted
 from minimr.util.terminal import inert, table
@@ -90,10 +90,9 @@ def _configure_put(parser: argparse.ArgumentParser) -> None:
         "skip_rows": {"type": int},
         "header": {"action": argparse.BooleanOptionalAction},
     }
-    for key in Parsing.__struct_fields__:
-        about = get_args(Parsing.__annotations__[key])[-1]
-        shown = {"metavar": about.extra["example"]} if about.extra["example"] else {}
-        add(f"--{key.replace('_', '-')}", help=about.description, **shown, **forms.get(key, {}))
+    for key, option in options_of(ParsingKeys).items():
+        shown = {"metavar": option.example} if option.example else {}
+        add(f"--{key.replace('_', '-')}", help=option.help, **shown, **forms.get(key, {}))
 
 
 def _listed(text: str) -> list[str]:

@@ -12,8 +12,8 @@ import msgspec
 
 from minimr.config import spec
 from minimr.config.document import Document, KeyPath
-from minimr.config.typed import HasRecords
-from minimr.config.values import decode
+from minimr.config.typed import UNBOUNDED
+from minimr.config.values import HasRecords, decode
 from minimr.data.schema import TYPE_NAMES
 from minimr.errors import InvalidJob, brief, suggestion
 from minimr.util.signals import uninterrupted
@@ -134,7 +134,7 @@ def _choices(key: str) -> list[str]:
 
 
 def argument(method: str, what: str, value: Any, kind: Any) -> Any:
-    """A method's argument, checked by its key's type in `spec`: a number with bounds, or one of some words."""
+    """A method's argument, checked by its key's type in `typed`: a number with bounds, or one of some words."""
     if get_origin(kind) is Literal:
         *others, last = get_args(kind)
         if value in get_args(kind):
@@ -145,11 +145,7 @@ def argument(method: str, what: str, value: Any, kind: Any) -> Any:
         is_number = isinstance(value, Integral if number is int else Real) and not isinstance(value, bool)
         if is_number and bounds.ge <= value <= bounds.le:
             return number(value)
-        span = (
-            f"of at least {bounds.ge}"
-            if bounds.le == spec.UNBOUNDED
-            else f"from {bounds.ge} to {bounds.le:,}"
-        )
+        span = f"of at least {bounds.ge}" if bounds.le == UNBOUNDED else f"from {bounds.ge} to {bounds.le:,}"
         expected = f"{_PLAIN_WORDS[number.__name__]} {span}"
     raise InvalidJob(f"`{method}`: {what} is {expected}, not {brief(value)}.")
 

@@ -1,84 +1,65 @@
-"""The keys of a job. These classes check job files and give their JSON Schema."""
+"""The classes that hold a job's checked keys, with the rules between those keys, and the job file's schema.
 
-from collections.abc import Iterator
-from operator import attrgetter
+Each class gets its fields from `typed`, where the keys are declared.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import attrgetter, or_
 from string import punctuation
-from typing import Annotated, Any, Literal, get_args
+from types import GenericAlias, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, Union, cast, get_args, get_origin, is_typeddict
 
 import msgspec
 from msgspec import Meta, Struct
 
-from minimr.config.calls import ErrorClasses, Rate, Retries
-from minimr.config.formats import BUNDLED, format_reference
-from minimr.config.typed import BatchFormat, Compression, How, Kernels
-from minimr.config.values import (
-    Aggregates,
-    Cluster,
-    ColumnsOrFunction,
-    CombineFunction,
-    DistinctKey,
-    Function,
-    OutputSchema,
-    Partitioning,
-    Paths,
-    Reducer,
-    Size,
-    ValueOrder,
-    WaitingFunction,
-    whole_of,
-)
-
-UNBOUNDED = 1 << 60
-Count = Annotated[int, Meta(ge=0, le=UNBOUNDED)]
-BatchSize = Annotated[int, Meta(ge=1, le=UNBOUNDED)]
-Threads = Annotated[int, Meta(ge=1, le=10_000)]
-Share = Annotated[float, Meta(ge=0, lt=1)]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-Seconds = Annotated[float, Meta(gt=0, le=10**9)]
-Reducers = Annotated[int, Meta(ge=1, le=100_000)]
-Text = Annotated[str, Meta(min_length=1)]
-Format = Annotated[str, Meta(examples=list(BUNDLED))]  # Or a plugin's name.
-SomeColumns = Annotated[tuple[str, ...], Meta(min_length=1)]
-TypeName = Literal["int", "float", "decimal", "date", "datetime", "bool", "str"]
-ErrorHandling = Literal["strict", "replace"]
-Mark = Literal[".", ","]
-DateOrder = Literal["dmy", "mdy"]
-Overwrite = bool | Literal["partitions"]
+from minimr.config import typed
+from minimr.config.formats import format_reference
+from minimr.config.values import whole_of
 
 
-class Spec(Struct, forbid_unknown_fields=True, kw_only=True):
-    pass
+class Spec(Struct, forbid_unknown_fields=True):
+    if TYPE_CHECKING:  # A type checker cannot see the fields.
+
+        def __getattr__(self, key: str) -> Any: ...
+        def __setattr__(self, key: str, value: Any) -> None: ...
 
 
-def _about(example: str, description: str) -> Meta:
-    """An option's help, for editors and for its flag of `minimr store put`."""
-    return Meta(description=description, extra={"example": example})
+S = TypeVar("S", bound=type[Spec])
+
+_SPECS: dict[Any, type[Spec]] = {}  # By the TypedDict of their keys.
 
 
+def _with_fields(keys: Any) -> Callable[[S], S]:
+    def decorate(rules: S) -> S:
+        fields = [(name, _field_type(own), own.default) for name, own in typed.options_of(keys).items()]
+        about = {"__doc__": rules.__doc__, "__module__": __name__}
+        spec: Any = msgspec.defstruct(rules.__name__, fields, bases=(rules,), namespace=about, kw_only=True)
+        _SPECS[keys] = spec
+        return cast(S, spec)
+
+    return decorate
+
+
+def _field_type(option: typed.Option) -> Any:
+    kind = _with_specs(option.kind) | None if option.default is None else _with_specs(option.kind)
+    if not option.help:
+        return kind
+    return Annotated[kind, Meta(description=option.help, extra={"example": option.example})]
+
+
+def _with_specs(kind: Any) -> Any:
+    """The type, with each TypedDict in it replaced by its class here."""
+    if get_origin(kind) in (Union, UnionType):
+        return reduce(or_, map(_with_specs, get_args(kind)))
+    if get_origin(kind) is list:
+        return GenericAlias(list, _with_specs(*get_args(kind)))
+    return _SPECS[kind] if is_typeddict(kind) else kind
+
+
+@_with_fields(typed.ParsingKeys)
 class Parsing(Spec):
     """How a file's bytes become records. Workers get these keys as `io.read.layout.ReadOptions`."""
-
-    format: Annotated[Format | None, _about("csv", "the file's format (default: by its extension)")] = None
-    columns: Annotated[SomeColumns | None, _about("A,B", "names for a file with no header row")] = None
-    types: Annotated[
-        dict[str, TypeName] | None, _about("A=int,B=date", "int, float, decimal, date, datetime, bool or str")
-    ] = None
-    missing: Annotated[str | tuple[str, ...], _about("TEXT", "texts that mean no value")] = ()
-    delimiter: Annotated[str | None, _about("CHARACTER", "what lies between two fields")] = None
-    quote: Annotated[
-        str | None, _about("CHARACTER", "what encloses a field; or none, to make quotes data")
-    ] = None
-    escape: Annotated[str | None, _about("CHARACTER", "what makes the next character data")] = None
-    encoding: Annotated[str | None, _about("NAME", "such as cp1252 or utf-16")] = None
-    errors: Annotated[
-        ErrorHandling | None, _about("replace", "replace reads undecodable bytes as U+FFFD")
-    ] = None
-    skip_rows: Annotated[Count, _about("N", "lines above the header")] = 0
-    header: Annotated[bool | None, _about("", "whether the first row is the header, whatever it holds")] = (
-        None
-    )
-    decimal: Annotated[Mark | dict[str, Mark] | None, _about("MARK", "the decimal mark: . or ,")] = None
-    date_order: Annotated[DateOrder | dict[str, DateOrder] | None, _about("ORDER", "dmy or mdy")] = None
 
     def __post_init__(self) -> None:
         if self.format is not None:
@@ -110,29 +91,18 @@ class Parsing(Spec):
             ) from None
 
 
-class SourceOptions(Parsing, kw_only=True):
+@_with_fields(typed.SourceKeys)
+class SourceOptions(Parsing):
     """Files, a step's records (step:NAME) or a stored file (store:NAME), and how to read them."""
 
-    path: Paths
-    where: Function | None = None
-    select: SomeColumns | None = None
-    block_sample: Annotated[float, Meta(gt=0, le=1)] | None = None
-    sample: Fraction | None = None
-    storage_options: dict[str, Any] | None = None
 
-
-class JoinSide(SourceOptions, kw_only=True):
+@_with_fields(typed.JoinSideKeys)
+class JoinSide(SourceOptions):
     """A source with the key to join it on."""
 
-    key: ColumnsOrFunction | None = None
 
-
+@_with_fields(typed.JoinKeys)
 class JoinOptions(Spec):
-    left: JoinSide
-    right: JoinSide
-    how: How = "inner"
-    select: SomeColumns | None = None
-
     def __post_init__(self) -> None:
         for name, side in (("left", self.left), ("right", self.right)):
             if self.how == "cross" and side.key:
@@ -141,19 +111,9 @@ class JoinOptions(Spec):
                 raise ValueError(f"`{name}` is not complete: the key `key` is missing")
 
 
+@_with_fields(typed.OutputKeys)
 class Output(Spec):
     """A folder of parts, or one file if the path ends in a format's extension."""
-
-    path: Text
-    format: Format | None = None
-    compression: Compression | None = None
-    partition_by: Text | tuple[Text, ...] = ()
-    rows_per_file: BatchSize | None = None
-    bytes_per_file: Size | None = None
-    schema: OutputSchema | None = None
-    append: bool = False
-    overwrite: Overwrite | None = None  # By default, the setting.
-    storage_options: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.format is not None:
@@ -168,66 +128,16 @@ class Output(Spec):
         return (self.partition_by,) if isinstance(self.partition_by, str) else self.partition_by
 
 
-class DistributionOptions(Spec):
-    reducers: Reducers | None = None
-    partitioner: Partitioning | None = None
-
-
-class Step(DistributionOptions):
-    name: Text | None = None
-    input: str | list[str | SourceOptions] | SourceOptions | None = None
-    join: JoinOptions | None = None
-    filter: WaitingFunction | None = None
-    map: WaitingFunction | None = None
-    threads: Threads | None = None
-    retry: Retries | None = None
-    retry_on: ErrorClasses | None = None
-    rate: Rate | None = None
-    concurrency: Threads | None = None
-    map_batches: WaitingFunction | None = None
-    batch_size: BatchSize | None = None
-    batch_format: BatchFormat | None = None
-    distinct: DistinctKey | None = None
-    combine: CombineFunction | None = None
-    reduce: Reducer | None = None
-    group_by: ColumnsOrFunction | None = None
-    aggregate: Aggregates | None = None
-    sort: bool = False
-    sort_values: ValueOrder | None = None
-    order_by: ColumnsOrFunction | None = None
-    shuffle: bool = False
-    limit: Count | None = None
-    with_index: bool = False
-    split: dict[Text, Fraction] | None = None
-    seed: int | None = None
-    output: Text | Output | None = None
-
+@_with_fields(typed.StepKeys)
+class Step(Spec):
     def __post_init__(self) -> None:
         if self.split is not None:
             whole_of(list(self.split.values()))
 
 
-class Settings(DistributionOptions):
-    workers: Annotated[int, Meta(ge=0, le=1024)] | None = None
-    memory: Size | None = None
-    split_size: Size | None = None
-    scratch: Text | None = None
-    retries: Count = 3
-    timeout: Seconds | None = None
-    max_bad_records: Count = 0
-    max_record_size: Size | None = None
-    store: Text | None = None
-    locality: Literal["prefer", "strict"] = "prefer"
-    cluster: Cluster | None = None
-    max_errors: Count | Share = 0
-    record_timeout: Seconds | None = None
-    resume: bool = False
-    checkpoint: Text | None = None
-    profile: bool = True
-    overwrite: Overwrite = False
-    takeover: bool = True
-    kernels: Kernels = "auto"
-    progress: bool = False
+@_with_fields(typed.SettingKeys)
+class Settings(Spec):
+    pass
 
 
 SETTINGS = Settings.__struct_fields__
@@ -254,12 +164,8 @@ def _parts(annotation: Any) -> Iterator[Any]:
         yield from _parts(inner)
 
 
-# The parts of each key's annotation: its types, its `Meta`, and the words that it may be.
-DECLARED = {
-    key: list(_parts(annotation))
-    for kind in (Settings, Step, JoinOptions, Output, SourceOptions, Parsing)
-    for key, annotation in kind.__annotations__.items()
-}
+# The parts of each key's type: its classes, and the words that it may be.
+DECLARED = {name: list(_parts(own.kind)) for keys in _SPECS for name, own in typed.options_of(keys).items()}
 
 
 def json_schema() -> dict[str, Any]:

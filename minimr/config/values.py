@@ -9,10 +9,9 @@ from importlib.util import find_spec
 from inspect import isfunction, isgeneratorfunction, signature
 from itertools import islice
 from math import fsum, isclose
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from minimr.config.project import Project, is_local
-from minimr.config.typed import HasRecords
 from minimr.data.schema import TYPE_NAMES, ColumnType
 from minimr.errors import InvalidJob, brief, suggestion
 from minimr.plugins import Partitioner, load_object, name_of, partitioner
@@ -343,6 +342,13 @@ def whole_of(fractions: Sequence[float]) -> float:
     return total
 
 
+@runtime_checkable
+class HasRecords(Protocol):
+    """A `Dataset` or a `Result`."""
+
+    def plan_node(self) -> Any: ...
+
+
 class Paths(Field):
     schema: ClassVar[dict[str, Any]] = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]}
 
@@ -393,6 +399,28 @@ class Partitioning(Field):
             self.name = name_of(self.plugin)
         else:
             raise ValueError(f"expected a name, a mapping with `name`, or a partitioner, not {brief(value)}")
+
+
+class ErrorClasses(Field):
+    """One or several, each a class, the name of a built-in one, or `module:Class`."""
+
+    schema: ClassVar[dict[str, Any]] = {"type": ["string", "array"], "items": {"type": "string"}}
+
+    def __init__(self, value: Any) -> None:
+        self.classes = tuple(
+            map(_error_class, value if isinstance(value, (list, tuple)) and value else [value])
+        )
+
+
+def _error_class(given: Any) -> type[Exception]:
+    found = given
+    if isinstance(given, str):
+        found = function_of(given) if ":" in given else getattr(builtins, given, None)
+    if not (isinstance(found, type) and issubclass(found, Exception)):
+        raise ValueError(
+            f"expected an exception's class, such as OSError or module:Class, not {brief(given)}"
+        )
+    return found
 
 
 class Cluster(Field):

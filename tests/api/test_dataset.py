@@ -459,16 +459,8 @@ def test_the_typed_keys_are_the_job_files():
     from minimr.config import spec, typed
     from minimr.io.read.layout import ReadOptions
 
-    for keys, struct in [
-        (typed.StepKeys, spec.Step),
-        (typed.SettingKeys, spec.Settings),
-        (typed.JoinSideKeys, spec.JoinSide),
-        (typed.ParsingKeys, spec.Parsing),
-        (typed.JoinKeys, spec.JoinOptions),
-        (typed.OutputKeys, spec.Output),
-    ]:
-        assert set(keys.__annotations__) == set(struct.__struct_fields__)
-    assert set(ReadOptions._fields) == {*spec.Parsing.__struct_fields__, "max_record_size"}
+    assert set(typed.JobKeys.__annotations__) == set(spec.json_schema()["properties"])
+    assert set(vars(ReadOptions.of())) == {*typed.ParsingKeys.__annotations__, "max_record_size"}
 
 
 @pytest.mark.parametrize("how", ["semi", "anti"])

@@ -35,7 +35,7 @@ from minimr.io.write.writers import PartWriter, Writing
 
 
 def splits(paths, size=1 << 40, **keys):
-    options, pieces = ReadOptions(**keys), []
+    options, pieces = ReadOptions.of().replace(**keys), []
     found = list(inspected([File.local(str(path)) for path in paths], options))
     for (file, _), layout in zip(found, reconciled(found, options)):
         # In two shares, as two workers would take them.
@@ -211,9 +211,9 @@ def test_a_file_that_shrinks_is_not_read_short(tmp_path):
 
 
 def read_in_blocks(path, size, **options):
-    description = json.loads(json.dumps(blocks.describe(str(path), ReadOptions())))
+    description = json.loads(json.dumps(blocks.describe(str(path), ReadOptions.of())))
     data, cuts = path.read_bytes(), list(blocks.boundaries(str(path), description, size))
-    description = blocks.with_options(description, ReadOptions(**options))
+    description = blocks.with_options(description, ReadOptions.of().replace(**options))
     found = []
     for start, end in zip([0, *cuts], [*cuts, len(data)]):
         line = 1 + lines.count_lines(data[:start])

@@ -60,7 +60,7 @@ def test_an_idle_worker_takes_another_nodes_blocks(store, tmp_path, processes):
 
 def test_a_worker_reads_its_own_replica_first_and_counts_bad_ones(store, tmp_path, counts, inline):
     store.put(tmp_path / "ratings.csv", "twice", replicas=2)
-    source = StoredInput(["twice"], store.path, ReadOptions())
+    source = StoredInput(["twice"], store.path, ReadOptions.of())
     [split] = source._splits
     first, second = split.homes
     Path(split.copies.on(first)).write_text("user,rating\n1,1\n")

@@ -138,7 +138,7 @@ def with_options(
         check_names(options, [(File.named(name), layout)])
     layout = _without_evidence(layout, set(options.missing) - set(layout.missing))
     types = dict(layout.types) | dict(with_types(layout, options).types)
-    merged = options._replace(types=types, missing=options.missing or layout.missing)
+    merged = options.replace(types=types, missing=options.missing or layout.missing)
     return _description(with_types(layout, merged))
 
 

@@ -96,7 +96,7 @@ def layout_of(file: File, options: ReadOptions, records: RunRecords, any_type: b
         return layout._replace(columns=known, delimiter=getattr(format, "delimiter", "") * format.tabular)
     unstated = options.header is None and not options.skip_rows and "header" in format.keys
     if unstated and local and not output and records.starts_with_record(file.path):
-        options = options._replace(header=False)
+        options = options.replace(header=False)
     return format.inspect(file, layout, options, output, any_type)
 
 
@@ -122,7 +122,7 @@ def inspected(files: Sequence[File], options: ReadOptions) -> Iterator[Inspected
 
 def check_keys(path: str, format: str, options: ReadOptions) -> None:
     useful = (*format_named(format).keys, "format", "max_record_size")
-    for key, value in zip(options._fields, options):
+    for key, value in vars(options).items():
         if value and key not in useful:
             raise InvalidJob(f"{path} is read as {format}, which has no use for `{key}`. Check `format`.")
 

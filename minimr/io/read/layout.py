@@ -1,32 +1,37 @@
 """What a job's keys say about how to read a file, and the layout that follows from them and the file."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minimr.data.schema import ColumnType
 
+if TYPE_CHECKING:
+    from minimr.config.spec import Parsing
 
-class ReadOptions(NamedTuple):
-    format: str | None = None
-    columns: tuple[str, ...] | None = None
-    types: Mapping[str, str] | None = None
-    missing: tuple[str, ...] = ()
-    delimiter: str | None = None
-    encoding: str | None = None
-    skip_rows: int = 0
-    max_record_size: int = 64_000_000
-    header: bool | None = None
-    decimal: str | Mapping[str, str] | None = None
-    date_order: str | Mapping[str, str] | None = None
-    quote: str | None = None  # One character, or "none".
-    escape: str | None = None
-    errors: str | None = None
-
-
+MAX_RECORD_SIZE = 64_000_000  # Unless the setting says otherwise.
 BLOCK = 64 * 1024
 
 # Encodings in which a byte below 128 is always that ASCII character, so that bytes can be cut unread.
 _CUTTABLE = ("utf-8", "ascii", "iso8859-", "cp125", "cp437", "cp85", "koi8-", "mac-roman")
+
+
+class ReadOptions(SimpleNamespace):
+    """The keys of `config.typed.ParsingKeys` and the setting `max_record_size`, as attributes.
+
+    Workers get this in place of the checked `Parsing`, which would cost each of them the import of msgspec.
+    """
+
+    @classmethod
+    def of(cls, source: "Parsing | None" = None, max_record_size: int | None = None) -> "ReadOptions":
+        from minimr.config.spec import Parsing
+
+        source = source or Parsing()
+        keys = {key: getattr(source, key) for key in Parsing.__struct_fields__}
+        keys["missing"] = (source.missing,) if isinstance(source.missing, str) else source.missing
+        return cls(**keys, max_record_size=max_record_size or MAX_RECORD_SIZE)
+
+    def replace(self, **changes: Any) -> "ReadOptions":
+        return ReadOptions(**vars(self) | changes)
 
 
 class Layout(NamedTuple):
@@ -50,7 +55,7 @@ class Layout(NamedTuple):
     # What `decimal` and `date_order` say, for one column or for None, meaning all. The last that fits wins.
     declared: tuple[tuple[str | None, str], ...] = ()
     order: tuple[str, ...] | None = None  # The columns as records have them, if not in the file's order.
-    max_record_size: int = ReadOptions().max_record_size
+    max_record_size: int = MAX_RECORD_SIZE
     quote: str = ""
     quote_stated: bool = False
     escape: str = ""

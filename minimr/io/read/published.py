@@ -142,7 +142,7 @@ def read_back(written: Published) -> Iterator[Batch]:
                 yield Rows([WholeFile(name, opened.read())])
         return
     # What could be written can be read, whatever its size.
-    options = ReadOptions(max_record_size=sys.maxsize // 8)
+    options = ReadOptions.of(max_record_size=sys.maxsize // 8)
     pieces = (piece for found in inspected(written.files, options) for piece in pieces_of(*found))
     for split in plan_splits(pieces, options, sys.maxsize):
         for item in split.read(0, None):
