@@ -65,7 +65,7 @@ class Store:
         **reading: "Unpack[ParsingKeys]",
     ) -> dict[str, Any]:
         """Stores `file` as `name`, and returns its `stat`. `reading` takes a source's keys, such as `types`."""
-        from minimr.io.read.blocks import describe
+        from minimr.io.read.blocks import description_of, layout_to_store
 
         path, seed = arguments.path_of(file, "The file to store"), arguments.seed_of(seed)
         size, options = arguments.size_of(block_size), _read_options(reading)
@@ -83,9 +83,9 @@ class Store:
             samples = any(option is not None for option in (groups, bins, sample, parts))
             if key is None and (samples or chosen.name == "histogram"):
                 raise InvalidJob("Histograms need a `key`: the column or function whose values are counted.")
-            stamp, description = stamp_of(path), describe(path, options)
-            key = None if key is None else arguments.key_of(key, description)
-            original = cut(path, stamp, description, size)
+            stamp, parsing = stamp_of(path), layout_to_store(path, options)
+            key = None if key is None else arguments.key_of(key, parsing)
+            original = cut(path, stamp, parsing, size)
             if key is None:
                 summary = Summary(None, [[] for _ in original.extents], [None] * len(original.extents))
             else:
@@ -112,7 +112,7 @@ class Store:
                     placement=chosen.name,
                     placement_options=chosen.options,
                     seed=seed,
-                    source=description,
+                    source=description_of(parsing),
                     sampling=sampling,
                     blocks=[
                         Block(*extent, own, *counted)

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 from minimr.errors import InvalidJob
-from minimr.io.read.blocks import aligned, columns_of
+from minimr.io.read.blocks import aligned
 from minimr.io.read.known_types import schema_of_stored
-from minimr.io.read.layout import ReadOptions
+from minimr.io.read.layout import Layout, ReadOptions
 from minimr.ops.read import Splits, differing
 from minimr.plan.context import PlanContext
 from minimr.plan.stages import Planning
@@ -43,26 +42,24 @@ class StoredInput:
                 # A manifest is as readable as the file that was put, and so says who may read what quotes it.
                 *(layout.manifest(slug_of(name)) for name in wanted),
             ]
-        descriptions = aligned([(_path(stored), stored.manifest.source) for stored in self._files], options)
+        layouts = aligned([(_path(stored), stored.manifest.source) for stored in self._files], options)
         blocks = [
             (file, n) for file, stored in enumerate(self._files) for n in range(len(stored.manifest.blocks))
         ]
         # All files give their columns, so that a sample has those of the whole.
         described = [
-            (_path(stored), own) for stored, own in zip(self._files, descriptions) if stored.manifest.blocks
+            (_path(stored), own) for stored, own in zip(self._files, layouts) if stored.manifest.blocks
         ]
         if block_sample:
             blocks = _sample([stored.manifest for stored in self._files], blocks, block_sample)
-        self._splits = [_split(self._files[file], number, descriptions[file]) for file, number in blocks]
+        self._splits = [_split(self._files[file], number, layouts[file]) for file, number in blocks]
         self.size = sum(split.size for split in self._splits)
         # In the store's order, by which the back end deals them to workers.
         homes = {home for split in self._splits for home in split.homes}
         self.nodes: Sequence[str] = [node for node in layout.folders() if node in homes]
-        self.columns = schema_of_stored([description for _, description in described], self._splits)
-        tables = [(path, own.get("order") or columns_of(own)) for path, own in described]
-        self.tables: Sequence[tuple[str, tuple[str, ...]]] = differing(
-            [(p, c and tuple(c)) for p, c in tables]
-        )
+        self.columns = schema_of_stored([own for _, own in described], self._splits)
+        tables = [(path, own.order or own.columns) for path, own in described]
+        self.tables: Sequence[tuple[str, tuple[str, ...]]] = differing(tables)
         self.uniform = bool(self.columns) and not self.tables
 
     def identity(self) -> list[StoredSplit]:
@@ -106,8 +103,8 @@ def _sample(manifests: Sequence[Manifest], blocks: Sequence[BlockOfFile], share:
     return sorted(chosen)
 
 
-def _split(stored: StoredFile, number: int, description: dict[str, Any]) -> StoredSplit:
+def _split(stored: StoredFile, number: int, layout: Layout) -> StoredSplit:
     block, copies = stored.manifest.blocks[number], stored.copies(number)
     # A node that has lost its replica would only fetch the block from another.
     homes = tuple(node for node in copies.nodes if os.path.isfile(copies.on(node)))
-    return StoredSplit(_path(stored), description, copies, block.offset, block.first_line, homes)
+    return StoredSplit(_path(stored), layout, copies, block.offset, block.first_line, homes)

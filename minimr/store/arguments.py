@@ -15,6 +15,7 @@ from typing import Any
 from minimr.config.values import ColumnsOrFunction
 from minimr.data.columns import find_column
 from minimr.errors import InvalidJob, brief, suggestion
+from minimr.io.read.layout import Layout
 from minimr.plugins import PLACEMENTS, installed, placement
 from minimr.store.manifest import Manifest
 from minimr.store.placement import BUNDLED, ChosenPlacement, Spread
@@ -90,23 +91,23 @@ def grouping_of(groups: Any, bins: Any) -> Bins | int:
     return Bins(list(bins))
 
 
-def key_of(value: Any, description: Mapping[str, Any]) -> KeyChoice:
-    columns = description["columns"]
+def key_of(value: Any, layout: Layout) -> KeyChoice:
+    columns = layout.columns
     if isinstance(value, str) and value in (columns or ()):
         return (value,)
     try:
         key = ColumnsOrFunction(value).value
     except ValueError as error:
         raise InvalidJob(f"`key`: {str(error).removesuffix('.')}.") from None
-    if callable(key) or description["format"] in ("json", "jsonl"):
+    if callable(key) or layout.format in ("json", "jsonl"):
         return key
     if columns is None:
         raise InvalidJob(
-            f"The file has no column {key[0]!r}, since it is read as {description['format']} without names. "
+            f"The file has no column {key[0]!r}, since it is read as {layout.format} without names. "
             "Set `format` or `columns`, or make `key` a function, as module:function."
         )
     for name in key:
-        if columns and find_column(name, tuple(columns)) is None:
+        if columns and find_column(name, columns) is None:
             nor = ", nor is there such a module" if ":" in name else ""
             raise InvalidJob(f"The file has no column {name!r}{nor}.{suggestion(name, columns)}")
     return key

@@ -1,20 +1,28 @@
 """A block's bytes: cut from a file, kept as replicas, and read by a map task.
 
-No byte is handed out before its checksum has matched.
+Each block can be parsed alone, and put together they are the file. No byte is handed out before its
+checksum has matched.
 """
 
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from functools import partial
 from hashlib import sha256
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from minimr.data.batch import NO_TASK, BadRecord, InputBatch, ReadContext
+from minimr.data.batch import NO_TASK, ReadContext
 from minimr.errors import InvalidJob, JobFailed
-from minimr.io.read.blocks import boundaries, read_block
-from minimr.io.read.streams import count_lines
+from minimr.io.formats import Reading, Request, format_named
+from minimr.io.formats.lines import read_bytes
+from minimr.io.fs.compression import compression_of
+from minimr.io.fs.storage import File
+from minimr.io.read.boundaries import chunks, line_start
+from minimr.io.read.layout import BLOCK, Layout
+from minimr.io.read.streams import ByteStream, count_lines, line_in_file
 from minimr.record import BAD_REPLICAS
+from minimr.util.units import ceil_div
 
 
 class Extent(NamedTuple):
@@ -28,7 +36,7 @@ class Original(NamedTuple):
     """A file on its way into the store, and where its blocks lie in it."""
 
     path: str
-    description: dict[str, Any]
+    layout: Layout
     extents: list[Extent]
 
     def read(self, number: int) -> bytes:
@@ -40,9 +48,9 @@ class Original(NamedTuple):
             raise _changed(self.path)
         return data
 
-    def records(self, number: int, columns: Sequence[str] | None) -> Iterator[InputBatch | BadRecord]:
+    def records(self, number: int, columns: Sequence[str] | None) -> Reading:
         offset, _, first_line, _ = self.extents[number]
-        return read_block(self.description, self.read(number), offset, first_line, self.path, 0, columns)
+        return read_bytes(self.read(number), offset, first_line, self.layout, self.path, Request(columns, 0))
 
 
 def stamp_of(path: str) -> tuple[int, ...]:
@@ -56,9 +64,16 @@ def stamp_of(path: str) -> tuple[int, ...]:
     return status.st_size, status.st_ino, status.st_mtime_ns
 
 
-def cut(path: str, stamp: tuple[int, ...], description: dict[str, Any], block_size: int) -> Original:
-    """`stamp` is from before the file was described."""
-    offsets = sorted({0, *boundaries(path, description, block_size), stamp[0]})
+def cut(path: str, stamp: tuple[int, ...], layout: Layout, block_size: int) -> Original:
+    """`stamp` is from before the file's layout was found. The header is in the first block."""
+    refusal = f"{path} cannot be cut into blocks"
+    if not format_named(layout.format).has_lines:
+        raise InvalidJob(f"{refusal}: a piece of a {layout.format} file cannot be read alone.")
+    if compression_of(path):
+        raise InvalidJob(f"{refusal} while it is compressed. Unpack it first.")
+    if layout.recoded:
+        raise InvalidJob(f"{refusal} in {layout.encoding}. Save it as UTF-8 first.")
+    offsets = sorted({0, *_record_starts(File.local(path), layout, block_size), stamp[0]})
     extents, line = [], 1
     with open(path, "rb") as file:
         for start, end in pairwise(offsets):
@@ -67,7 +82,23 @@ def cut(path: str, stamp: tuple[int, ...], description: dict[str, Any], block_si
             line += count_lines(data)
         if file.read(1) or stamp_of(path) != stamp:
             raise _changed(path)
-    return Original(path, description, extents)
+    return Original(path, layout, extents)
+
+
+def _record_starts(file: File, layout: Layout, distance: int) -> Iterator[int]:
+    with file.open() as stored:
+        if not (layout.quote or layout.escape):
+            start = layout.start
+            while (start := line_start(stored, start + distance, file.size, layout)) < file.size:
+                yield start
+            return
+        steps, last = ceil_div(distance, 4 * BLOCK), 0
+        stored.seek(layout.start)
+        lines = partial(line_in_file, file)
+        for chunk in chunks(ByteStream(stored, file.path), layout, layout.start, lines, distance // steps):
+            if chunk.number >= last + steps:
+                last = chunk.number
+                yield chunk.offset
 
 
 def _changed(path: str) -> JobFailed:
@@ -115,7 +146,7 @@ class StoredSplit(NamedTuple):
     """A stored block as a map task's input."""
 
     path: str  # As a job names the file.
-    description: dict[str, Any]
+    layout: Layout
     copies: Copies
     offset: int
     first_line: int
@@ -127,14 +158,14 @@ class StoredSplit(NamedTuple):
 
     def identity(self) -> tuple[Any, ...]:
         """The file's name and version, the block's number, and how it is parsed. Moving the block changes none."""
-        return self.path, self.copies.path, self.description
+        return self.path, self.copies.path, self.layout
 
     def describe(self) -> str:
         return self.copies.label
 
     def read(
         self, first_block: int, columns: Sequence[str] | None, context: ReadContext = NO_TASK
-    ) -> Iterator[InputBatch | BadRecord]:
+    ) -> Reading:
         # A worker tries its own replicas first.
         nodes = sorted(
             self.copies.nodes, key=lambda node: (node not in self.homes, node not in context.nodes)
@@ -142,6 +173,4 @@ class StoredSplit(NamedTuple):
         data, bad = self.copies._replace(nodes=nodes).read()
         if bad:
             context.increment(BAD_REPLICAS, bad)
-        return read_block(
-            self.description, data, self.offset, self.first_line, self.path, first_block, columns
-        )
+        return read_bytes(data, self.offset, self.first_line, self.layout, self.path, Request(columns, first_block))

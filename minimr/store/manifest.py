@@ -53,7 +53,7 @@ class Manifest(Struct):
     replicas: Count
     placement: str
     seed: int
-    source: dict[str, Any]  # How to parse the blocks, as `io.read.blocks.describe` gives it.
+    source: dict[str, Any]  # How to parse the blocks, as `description_of` gives it.
     sampling: Sampling | None
     blocks: list[Block]
     capacities: list[Count] | None = None  # By node number, if the nodes are to hold unequal shares.

@@ -254,7 +254,7 @@ def summarise(sampler: BlockSampler, samples: Iterable[BlockSample | KeyFailure]
     if unreadable and not sampled:
         raise JobFailed(f"No record could be read for the sample. {first_fault}")
     # No header could show that the name is misspelt, or that the function lacks its `return`.
-    if sampled and not any_key and (callable(sampler.key) or not sampler.original.description["columns"]):
+    if sampled and not any_key and (callable(sampler.key) or not sampler.original.layout.columns):
         raise InvalidJob(f"The key {label} has no value in any record of the sample.")
     full = [counts[number] if len(counts) == blocks else None for number in range(blocks)]
     return Summary(Sampling(label, sampler.fraction, labels, unreadable, sampler.parts), histograms, full)

@@ -32,6 +32,7 @@ from minimr.io.read.inspection import inspected, reconciled
 from minimr.io.read.layout import ReadOptions
 from minimr.io.read.splits import crossings, goals_of, pieces_of, plan_splits
 from minimr.io.write.writers import PartWriter, Writing
+from minimr.store.blocks import cut, stamp_of
 
 
 def splits(paths, size=1 << 40, **keys):
@@ -211,14 +212,13 @@ def test_a_file_that_shrinks_is_not_read_short(tmp_path):
 
 
 def read_in_blocks(path, size, **options):
-    description = json.loads(json.dumps(blocks.describe(str(path), ReadOptions.of())))
-    data, cuts = path.read_bytes(), list(blocks.boundaries(str(path), description, size))
-    description = blocks.with_options(description, ReadOptions.of().replace(**options))
-    found = []
-    for start, end in zip([0, *cuts], [*cuts, len(data)]):
-        line = 1 + lines.count_lines(data[:start])
-        found += numbered(blocks.read_block(description, data[start:end], start, line, "stored", 0, None))
-    return [record for _, _, record in found]
+    layout = blocks.layout_to_store(str(path), ReadOptions.of())
+    original = cut(str(path), stamp_of(str(path)), layout, size)
+    stored = blocks.layout_described(json.loads(json.dumps(blocks.description_of(layout))))
+    assert stored == layout
+    original = original._replace(layout=blocks.with_options(stored, ReadOptions.of().replace(**options), "stored"))
+    found = (numbered(original.records(number, None)) for number in range(len(original.extents)))
+    return [record for block in found for _, _, record in block]
 
 
 @pytest.mark.parametrize("size", [1, 9, 1000])

@@ -1,6 +1,6 @@
-"""Cutting a file into blocks that can each be parsed alone. Put together, the blocks are the file.
+"""How a stored file is parsed: its `Layout` as its manifest describes it, and under a job's own keys.
 
-A description is JSON, and is kept in the store's manifests. Its keys:
+A description is JSON. Its keys:
 
     format            text, csv, tsv, tbl, jsonl or parquet
     encoding          Python's name for it
@@ -25,90 +25,60 @@ These are left out where they have their usual values:
     escape, errors    as the source's keys
     header            the header's fields, so that a repetition of it is passed over
     titles            the lines that were passed over above the header
-
-`aligned` may add `order`, the columns as records have them, which no manifest holds.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from minimr.data.batch import BadRecord, InputBatch
 from minimr.data.columns import folded
 from minimr.errors import InvalidJob
-from minimr.io.formats import Request, format_named
-from minimr.io.formats.lines import LineFormat, read_bytes
-from minimr.io.fs.compression import compression_of
+from minimr.io.formats import format_named
 from minimr.io.fs.storage import File, is_archive
-from minimr.io.read.boundaries import chunks, line_start
 from minimr.io.read.conversion import COMMA, EITHER_MARK, POINT, notation_of, with_types
-from minimr.io.read.layout import BLOCK, Layout, ReadOptions
+from minimr.io.read.inspection import check_keys, check_names, codec_name, layout_of, reconciled
+from minimr.io.read.layout import Layout, ReadOptions
 from minimr.io.read.run_records import RunRecords
-from minimr.io.read.streams import ByteStream, line_in_file
-from minimr.util.units import ceil_div
-
-Description = Mapping[str, Any]
 
 _MARK_SIZE = len(b"\xef\xbb\xbf")
+_ALWAYS_DESCRIBED = (
+    "format", "encoding", "top", "start", "delimiter", "padded", "columns", "spare", "verbatim", "missing",
+    "max_record_size",
+)  # fmt: skip
 
 
-def describe(path: str, options: ReadOptions) -> dict[str, Any]:
-    """Of a compressed file, this describes the unpacked bytes."""
-    from minimr.io.read.inspection import check_names, layout_of
-
+def layout_to_store(path: str, options: ReadOptions) -> Layout:
     if is_archive(path):
         raise InvalidJob(f"{path} is an archive. Extract it, and store its files.")
     layout = layout_of(file := File.local(path), options, RunRecords(), any_type=True)
     check_names(options, [(file, layout)])
-    return _description(layout)
+    return layout
 
 
-def _usual(format: str) -> dict[str, Any]:
-    keys = ("order", "declared", "quote_stated", "escape", "errors", "header", "titles")
-    return {key: Layout._field_defaults[key] for key in keys} | {
-        "quote": getattr(format_named(format), "quote", "")
-    }
+def _usual(format: str) -> Layout:
+    return Layout(format, quote=getattr(format_named(format), "quote", ""))
 
 
-def _description(layout: Layout) -> dict[str, Any]:
-    description = layout._asdict() | {
-        "columns": None if layout.columns is None else list(layout.columns),
-        "types": dict(layout.types),
-        "missing": list(layout.missing),
-        "spellings": dict(layout.notations),
-        "declared": list(map(list, layout.declared)),
-        "header": list(layout.header),
-    }
-    usual = [key for key, value in _usual(layout.format).items() if getattr(layout, key) == value]
-    left_out = (*usual, "groups", "schema", "folder_types", "arrow", "notations")
-    return {key: value for key, value in description.items() if key not in left_out}
+def description_of(layout: Layout) -> dict[str, Any]:
+    usual = _usual(layout.format)._asdict()
+    fields = {key: own for key, own in layout._asdict().items() if key in _ALWAYS_DESCRIBED or own != usual[key]}
+    fields["types"], fields["spellings"] = dict(layout.types), dict(fields.pop("notations", ()))
+    return fields
 
 
-def _layout(description: Description) -> Layout:
-    fields = {key: value for key, value in description.items() if key != "spellings"}
-    return Layout(**_usual(description["format"]) | fields)._replace(
-        columns=columns_of(description),
-        types=tuple(description["types"].items()),
-        missing=tuple(description["missing"]),
-        notations=tuple(description["spellings"].items()),
-        declared=tuple(map(tuple, description.get("declared", ()))),
-        header=tuple(description.get("header", ())),
-        order=tuple(description.get("order") or ()) or None,
-    )
+def layout_described(description: Mapping[str, Any]) -> Layout:
+    fields = {key: _as_tuples(value) for key, value in description.items()}
+    fields["notations"] = fields.pop("spellings")
+    return _usual(fields["format"])._replace(**fields)
 
 
-def columns_of(description: Description) -> tuple[str, ...] | None:
-    """None where records have no fixed columns."""
-    return None if description["columns"] is None else tuple(description["columns"])
+def _as_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return tuple(value.items())
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def with_options(
-    description: Description, options: ReadOptions, name: str = "the stored file"
-) -> dict[str, Any]:
-    """The description under a job's own keys. Those that would need the file cut anew raise `InvalidJob`."""
-    from minimr.io.read.inspection import check_keys, check_names, codec_name
-
-    layout = _layout(description)
+def with_options(layout: Layout, options: ReadOptions, name: str) -> Layout:
+    """A stored file's layout under a job's own keys. Those that would need the file cut anew raise `InvalidJob`."""
     if options.format == "text" and layout.format != "text":
         layout = Layout("text", layout.encoding, layout.top, layout.top)
     recoded = layout._replace(
@@ -139,17 +109,13 @@ def with_options(
     layout = _without_evidence(layout, set(options.missing) - set(layout.missing))
     types = dict(layout.types) | dict(with_types(layout, options).types)
     merged = options.replace(types=types, missing=options.missing or layout.missing)
-    return _description(with_types(layout, merged))
+    return with_types(layout, merged)
 
 
-def aligned(files: Sequence[tuple[str, Description]], options: ReadOptions) -> list[dict[str, Any]]:
-    """The descriptions of one source's stored files, given by name, as they are read together."""
-    from minimr.io.read.inspection import reconciled
-
-    layouts = [
-        (File.named(name), _layout(with_options(description, options, name))) for name, description in files
-    ]
-    return list(map(_description, reconciled(layouts, options)))
+def aligned(files: Sequence[tuple[str, Mapping[str, Any]]], options: ReadOptions) -> list[Layout]:
+    """The layouts of one source's stored files, given by name and description, as they are read together."""
+    found = [(File.named(name), with_options(layout_described(own), options, name)) for name, own in files]
+    return reconciled(found, options)
 
 
 def _without_evidence(layout: Layout, markers: set[str]) -> Layout:
@@ -173,49 +139,3 @@ def _renamed(layout: Layout, columns: tuple[str, ...], header: bool) -> Layout:
         notations=tuple((new_names[name], way) for name, way in layout.notations if name in new_names),
         declared=tuple((name and new_names.get(name, name), way) for name, way in layout.declared),
     )
-
-
-def boundaries(path: str, description: Description, block_size: int) -> Iterator[int]:
-    """Where each block but the first begins, so neither 0 nor the file's size. The header is in the first."""
-    layout = _layout(description)
-    if not isinstance(format_named(layout.format), LineFormat):
-        raise InvalidJob(
-            f"{path} cannot be cut into blocks: a piece of a {layout.format} file cannot be read alone."
-        )
-    if compression_of(path):
-        raise InvalidJob(f"{path} cannot be cut into blocks while it is compressed. Unpack it first.")
-    if layout.recoded:
-        raise InvalidJob(f"{path} cannot be cut into blocks in {layout.encoding}. Save it as UTF-8 first.")
-    return _record_starts(File.local(path), layout, block_size)
-
-
-def _record_starts(file: File, layout: Layout, distance: int) -> Iterator[int]:
-    with file.open() as stored:
-        if not (layout.quote or layout.escape):
-            start = layout.start
-            while (start := line_start(stored, start + distance, file.size, layout)) < file.size:
-                yield start
-            return
-        steps, last = ceil_div(distance, 4 * BLOCK), 0
-        stored.seek(layout.start)
-        lines = partial(line_in_file, file)
-        for chunk in chunks(ByteStream(stored, file.path), layout, layout.start, lines, distance // steps):
-            if chunk.number >= last + steps:
-                last = chunk.number
-                yield chunk.offset
-
-
-def read_block(
-    description: Description,
-    data: bytes,
-    offset: int,
-    first_line: int,
-    name: str,
-    first_block: int,
-    columns: Sequence[str] | None,
-) -> Iterator[InputBatch | BadRecord]:
-    """Reads the stored block that began at `offset` as `Split.read` does. `name` stands for the file.
-
-    `first_line` is the number of its first line: 1 plus `count_lines` of the blocks before it.
-    """
-    return read_bytes(data, offset, first_line, _layout(description), name, Request(columns, first_block))

@@ -6,12 +6,10 @@ from functools import cache, partial
 from itertools import chain, islice
 
 from minimr.data.batch import InputBatch, Split
-from minimr.data.columns import find_column
+from minimr.data.columns import ColumnIndex, find_column
 from minimr.data.schema import ColumnType, Schema, stacked
 from minimr.errors import JobFailed
 from minimr.io.fs.storage import File
-from minimr.io.read.blocks import Description
-from minimr.io.read.conversion import with_types
 from minimr.io.read.inspection import Inspected
 from minimr.io.read.layout import Layout, ReadOptions
 from minimr.io.read.splits import FileSplit, columns_with_folders, pieces_of
@@ -23,47 +21,36 @@ _MOST_VALUES, _MOST_FILES = 1000, 16  # That are read to tell whether an untyped
 def schema_of_files(files: Sequence[Inspected], kinds: Iterable[Inspected], options: ReadOptions) -> Schema:
     """`kinds` has one of the `files` for each layout and set of folder columns."""
     unlike = {
-        (layout.columns, layout.order, layout.schema, layout.folder_types, *dict(file.folders)): (
-            file,
-            layout,
-        )
-        for file, layout in kinds
+        (own.columns, own.order, own.schema, own.folder_types, *dict(file.folders)): (file, own)
+        for file, own in kinds
     }
-    schemas = [_schema(file, layout, options) for file, layout in unlike.values()]
+    schemas = [_schema(file, layout, options.types or {}) for file, layout in unlike.values()]
     schema = stacked(schemas * 2 if len(schemas) == 1 < len(files) else schemas)
     schema.untyped = {name: cache(partial(_first_in_files, files, options, name)) for name in schema.untyped}
     return schema
 
 
-def schema_of_stored(descriptions: Sequence[Description], splits: Sequence[Split]) -> Schema | None:
+def schema_of_stored(layouts: Sequence[Layout], splits: Sequence[Split]) -> Schema | None:
     """Of stored files, whose blocks are the `splits`. None unless all are tables."""
-    if any(own["columns"] is None for own in descriptions):
+    if any(layout.columns is None for layout in layouts):
         return None
-    schemas = [
-        _typed(own["columns"], _named(own["types"].items()), own["columns"] if own["delimiter"] else ())
-        for own in descriptions
-    ]
+    schemas = [_schema(File.named(""), layout, dict(layout.types)) for layout in layouts]
     schema = stacked(schemas)
     first = [name for name in schema.untyped if all(name in own for own in schemas)]
     schema.untyped = {name: cache(partial(_first_texts, splits[:1], name)) for name in first}
     return schema
 
 
-def _schema(file: File, layout: Layout, options: ReadOptions) -> Schema:
+def _schema(file: File, layout: Layout, stated: Mapping[str, str]) -> Schema:
+    """`stated` is the source's `types`, which may also name the columns of the file's folders."""
     names, own = columns_with_folders(file, layout) or (), set(layout.columns or ())
-    types = _named(layout.folder_types) | dict(zip(layout.columns or (), layout.schema))
-    types |= _named(with_types(Layout("", columns=names), options).types)
+    types = {name: ColumnType(kind) for name, kind in layout.folder_types}
+    types |= zip(layout.columns or (), layout.schema)
+    find = ColumnIndex.of(names).find
+    types |= {names[at]: ColumnType(kind) for name, kind in stated.items() if (at := find(name)) is not None}
     # A format with a delimiter has only text, and so has a folder's name.
-    return _typed(names, types, [name for name in names if layout.delimiter or name not in own])
-
-
-def _named(types: Iterable[tuple[str, str]]) -> dict[str, ColumnType]:
-    return {name: ColumnType(kind) for name, kind in types}
-
-
-def _typed(names: Sequence[str], types: Mapping[str, ColumnType], texts: Sequence[str]) -> Schema:
-    """The `texts` are the columns that are text unless they have a type."""
-    known = {name: (kind,) for name, kind in (dict.fromkeys(texts, _TEXT) | dict(types)).items()}
+    texts = [name for name in names if layout.delimiter or name not in own]
+    known = {name: (kind,) for name, kind in (dict.fromkeys(texts, _TEXT) | types).items()}
     return Schema(names, known, {name: list for name in texts if name not in types})
 
 
