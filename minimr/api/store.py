@@ -65,7 +65,7 @@ class Store:
         **reading: "Unpack[ParsingKeys]",
     ) -> dict[str, Any]:
         """Stores `file` as `name`, and returns its `stat`. `reading` takes a source's keys, such as `types`."""
-        from minimr.io.read.blocks import description_of, layout_to_store
+        from minimr.store.description import description_of, layout_to_store
 
         path, seed = arguments.path_of(file, "The file to store"), arguments.seed_of(seed)
         size, options = arguments.size_of(block_size), _read_options(reading)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from minimr.errors import InvalidJob
-from minimr.io.read.blocks import aligned
 from minimr.io.read.known_types import schema_of_stored
 from minimr.io.read.layout import Layout, ReadOptions
 from minimr.ops.read import Splits, differing
 from minimr.plan.context import PlanContext
 from minimr.plan.stages import Planning
 from minimr.store.blocks import StoredSplit
+from minimr.store.description import aligned
 from minimr.store.layout import DEFAULT_FOLDER, StoreLayout, default_folder, explained, slug_of
 from minimr.store.manifest import Manifest
 from minimr.store.placement import choose_sample

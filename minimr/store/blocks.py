@@ -173,4 +173,6 @@ class StoredSplit(NamedTuple):
         data, bad = self.copies._replace(nodes=nodes).read()
         if bad:
             context.increment(BAD_REPLICAS, bad)
-        return read_bytes(data, self.offset, self.first_line, self.layout, self.path, Request(columns, first_block))
+        return read_bytes(
+            data, self.offset, self.first_line, self.layout, self.path, Request(columns, first_block)
+        )

@@ -26,12 +26,12 @@ from minimr import InvalidJob, JobFailed
 from minimr.cli import main
 from minimr.data.batch import BadRecord, Rows
 from minimr.io.fs.storage import File
-from minimr.io.read import blocks
 from minimr.io.read import streams as lines
 from minimr.io.read.inspection import inspected, reconciled
 from minimr.io.read.layout import ReadOptions
 from minimr.io.read.splits import crossings, goals_of, pieces_of, plan_splits
 from minimr.io.write.writers import PartWriter, Writing
+from minimr.store import description
 from minimr.store.blocks import cut, stamp_of
 
 
@@ -212,11 +212,13 @@ def test_a_file_that_shrinks_is_not_read_short(tmp_path):
 
 
 def read_in_blocks(path, size, **options):
-    layout = blocks.layout_to_store(str(path), ReadOptions.of())
+    layout = description.layout_to_store(str(path), ReadOptions.of())
     original = cut(str(path), stamp_of(str(path)), layout, size)
-    stored = blocks.layout_described(json.loads(json.dumps(blocks.description_of(layout))))
+    stored = description.layout_described(json.loads(json.dumps(description.description_of(layout))))
     assert stored == layout
-    original = original._replace(layout=blocks.with_options(stored, ReadOptions.of().replace(**options), "stored"))
+    original = original._replace(
+        layout=description.with_options(stored, ReadOptions.of().replace(**options), "stored")
+    )
     found = (numbered(original.records(number, None)) for number in range(len(original.extents)))
     return [record for block in found for _, _, record in block]
 

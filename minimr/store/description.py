@@ -60,7 +60,9 @@ def _usual(format: str) -> Layout:
 
 def description_of(layout: Layout) -> dict[str, Any]:
     usual = _usual(layout.format)._asdict()
-    fields = {key: own for key, own in layout._asdict().items() if key in _ALWAYS_DESCRIBED or own != usual[key]}
+    fields = {
+        key: own for key, own in layout._asdict().items() if key in _ALWAYS_DESCRIBED or own != usual[key]
+    }
     fields["types"], fields["spellings"] = dict(layout.types), dict(fields.pop("notations", ()))
     return fields
 
