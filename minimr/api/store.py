@@ -2,18 +2,26 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
 
-from minimr.errors import InvalidJob, MinimrError, suggestion
+from msgspec import Meta
+
+from minimr.config.checking import argument
+from minimr.config.project import Project
+from minimr.config.typed import Path, takes
+from minimr.errors import InvalidJob, MinimrError
 from minimr.io.fs.durable import sync
 from minimr.io.fs.permissions import mode_of, readers_of
+from minimr.io.read.layout import ReadOptions
 from minimr.store import arguments, maintenance, statistics
+from minimr.store.arguments import PutKeys
 from minimr.store.blocks import Original, cut, stamp_of
+from minimr.store.description import description_of, layout_to_store
 from minimr.store.layout import StoreLayout, default_folder, explained, slug_of, write_whole
 from minimr.store.manifest import DEFAULT_PARTS, Block, Manifest
-from minimr.store.placement import BUNDLED, Score, missing_placement, place, score
+from minimr.store.placement import BUNDLED, Score, Spread, missing_placement, place, score
 from minimr.store.reading import StoredFile, copies_of, each_file, names, no_such_file, open_file
 from minimr.store.sampling import BlockSampler, Summary, summarise
 from minimr.store.writing import Change, writers_turn
@@ -21,12 +29,7 @@ from minimr.store.writing import Change, writers_turn
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from minimr.config.typed import ParsingKeys
-    from minimr.io.read.layout import ReadOptions
-
-Path = str | os.PathLike[str]
-
-_MOST_PARTS = 65_536
+_DEFAULT_GROUPS = 16
 _DEFAULT_SAMPLE = 0.15
 
 
@@ -44,80 +47,40 @@ class Store:
     def __repr__(self) -> str:
         return f"minimr.Store({self.path!r})"
 
-    def put(
-        self,
-        file: Path,
-        name: str,
-        *,
-        nodes: int | None = None,
-        capacities: Sequence[int] | None = None,
-        block_size: int | str = "16MiB",
-        replicas: int = 1,
-        placement: Any = None,
-        seed: int = 0,
-        key: Any = None,
-        groups: int | None = None,
-        bins: Sequence[Any] | None = None,
-        sample: float | None = None,
-        parts: int | None = None,
-        workers: int | None = None,
-        overwrite: bool = False,
-        **reading: "Unpack[ParsingKeys]",
-    ) -> dict[str, Any]:
-        """Stores `file` as `name`, and returns its `stat`. `reading` takes a source's keys, such as `types`."""
-        from minimr.store.description import description_of, layout_to_store
-
-        path, seed = arguments.path_of(file, "The file to store"), arguments.seed_of(seed)
-        size, options = arguments.size_of(block_size), _read_options(reading)
-        grouping = arguments.grouping_of(groups, bins)
-        fraction = arguments.fraction_of(_DEFAULT_SAMPLE if sample is None else sample)
-        sampled_parts = arguments.count_of(DEFAULT_PARTS if parts is None else parts, "parts", _MOST_PARTS)
-        spread = arguments.spread_of(nodes, replicas, capacities)
-        with explained(f"store {name!r}"), _own_modules(key, placement):
-            self._refuse_taken(name, overwrite)
+    @takes(PutKeys)
+    def put(self, file: Path, name: str, **keys: "Unpack[PutKeys]") -> dict[str, Any]:
+        """Stores `file` as `name`, and returns its `stat`. The `keys` include a source's, such as `types`."""
+        path, options = arguments.path_of(file, "The file to store"), arguments.put_options(keys)
+        spread = Spread(options.nodes, options.replicas, options.capacities and options.capacities.weights)
+        with explained(f"store {name!r}"), _own_modules(options.key, options.placement):
+            self._refuse_taken(name, options.overwrite)
             if spread.replicas > (wanted := spread.wanted(self._layout)):
-                raise InvalidJob(f"{replicas} replicas need as many nodes, and `nodes` is {wanted}.")
-            weights = spread.weights(self._layout)
-            default = "random" if key is None else "histogram"
-            chosen = arguments.placement_of(default if placement is None else placement, seed)
-            samples = any(option is not None for option in (groups, bins, sample, parts))
-            if key is None and (samples or chosen.name == "histogram"):
-                raise InvalidJob("Histograms need a `key`: the column or function whose values are counted.")
-            stamp, parsing = stamp_of(path), layout_to_store(path, options)
-            key = None if key is None else arguments.key_of(key, parsing)
-            original = cut(path, stamp, parsing, size)
-            if key is None:
-                summary = Summary(None, [[] for _ in original.extents], [None] * len(original.extents))
-            else:
-                summary = _sample(
-                    BlockSampler(original, key, grouping, fraction, sampled_parts, seed), workers
-                )
-            sampling, histograms, counts = summary
+                raise InvalidJob(f"{spread.replicas} replicas need as many nodes, and `nodes` is {wanted}.")
+            weights, chosen = spread.weights(self._layout), arguments.first_placement(options)
+            original, (sampling, histograms, counts) = _cut_and_sampled(path, options)
             # Without a key, all that is known of a block is its size.
             contents = histograms if sampling else [[extent.size] for extent in original.extents]
             positions = place(chosen.plugin, contents, weights)
             with writers_turn(self._layout):
-                self._refuse_taken(name, overwrite)
+                self._refuse_taken(name, options.overwrite)
                 # Sampling and placing can take long, and so were done before this turn. Nodes may have changed.
                 if (now := spread.weights(self._layout)) != weights:
                     positions = place(chosen.plugin, contents, now)
                 used, holders = spread.assign(self._layout, slug_of(name), len(now), positions)
+                blocks = zip(original.extents, holders, histograms, counts)
                 manifest = Manifest(
                     name=name,
                     version=os.urandom(8).hex(),
-                    size=stamp[0],
-                    block_size=size,
+                    size=sum(extent.size for extent in original.extents),
+                    block_size=options.block_size.bytes,
                     node_count=max(used) + 1,
                     replicas=spread.replicas,
                     placement=chosen.name,
                     placement_options=chosen.options,
-                    seed=seed,
-                    source=description_of(parsing),
+                    seed=options.seed,
+                    source=description_of(original.layout),
                     sampling=sampling,
-                    blocks=[
-                        Block(*extent, own, *counted)
-                        for extent, own, counted in zip(original.extents, holders, zip(histograms, counts))
-                    ],
+                    blocks=[Block(*extent, nodes, sampled, full) for extent, nodes, sampled, full in blocks],
                 )
                 if spread.capacities:
                     given = dict(zip(used, spread.capacities))
@@ -188,7 +151,7 @@ class Store:
         before = after = Score(0.0, 0.0)
         moved = blocks = 0
         with explained("balance the store" if name is None else f"balance {name!r}"), _own_modules(placement):
-            seed = None if seed is None else arguments.seed_of(seed)
+            seed = None if seed is None else argument("balance", "`seed`", seed, arguments.Seed)
             given = None if placement is None else arguments.placement_of(placement, seed or 0)
             self._require(name)
             for own in names(self._layout, strictly=True) if name is None else [name]:
@@ -259,8 +222,8 @@ class Store:
         with explained("change the nodes" if places or numbers else "list the nodes"):
             if numbers:
                 self._require(None)
-            highest = len(self._layout.folders()) - 1
-            leaving = [arguments.count_of(number, "remove", highest, 0) for number in numbers]
+            node = Annotated[int, Meta(ge=0, le=len(self._layout.folders()) - 1)]
+            leaving = [argument("remove", "a node", number, node) for number in numbers]
             if places:
                 with writers_turn(self._layout):
                     self._layout.add_nodes(places)
@@ -283,25 +246,21 @@ def _plus(total: Score, manifest: Manifest) -> Score:
     return Score(total.fd + own.fd, total.deviation + own.deviation)
 
 
-def _read_options(reading: Mapping[str, Any]) -> "ReadOptions":
-    from minimr.config.checking import checked
-    from minimr.config.document import Document
-    from minimr.config.spec import Parsing
-    from minimr.io.read.layout import ReadOptions
-
-    if unknown := [key for key in reading if key not in Parsing.__struct_fields__]:
-        raise InvalidJob(
-            f"`put` has no option {unknown[0]!r}.{suggestion(unknown[0], Parsing.__struct_fields__)}"
-        )
-    return ReadOptions.of(checked(reading, Parsing, Document({})))
-
-
 def _own_modules(*references: Any) -> AbstractContextManager[None]:
     """Lets `module:name` mean a module in the current folder."""
-    from minimr.config.project import Project
-
     names = (value.get("name") if isinstance(value, dict) else value for value in references)
     return Project(os.getcwd() if any(isinstance(name, str) and ":" in name for name in names) else None)
+
+
+def _cut_and_sampled(path: str, options: arguments.PutOptions) -> tuple[Original, Summary]:
+    stamp, layout = stamp_of(path), layout_to_store(path, ReadOptions.of(options))
+    key = None if options.key is None else arguments.key_of(options.key, layout)
+    original = cut(path, stamp, layout, options.block_size.bytes)
+    if key is None:
+        return original, Summary(None, [[] for _ in original.extents], [None] * len(original.extents))
+    grouping, fraction = options.bins or options.groups or _DEFAULT_GROUPS, options.sample or _DEFAULT_SAMPLE
+    sampler = BlockSampler(original, key, grouping, fraction, options.parts or DEFAULT_PARTS, options.seed)
+    return original, _sample(sampler, options.workers)
 
 
 def _sample(sampler: BlockSampler, workers: int | None) -> Summary:

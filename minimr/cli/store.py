@@ -10,6 +10,7 @@ from minimr.api.store import Store
 from minimr.config.typed import ParsingKeys, options_of
 from minimr.errors import InvalidJob
 from minimr.report.words import counted
+from minimr.store.arguments import BlockKeys, HistogramKeys, PlacementKeys
 from minimr.util.terminal import inert, table
 from minimr.util.units import format_size
 
@@ -60,43 +61,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _configure_placement(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--placement", metavar="P", help="histogram, random, an installed name or module:Class")
-    add("--method", metavar="M", help="for histogram: search (default) or paper")
-    add("--seed", metavar="N", type=int, help="for every random choice (default: 0)")
+    _add_flags(parser, PlacementKeys)
+    parser.add_argument("--method", metavar="M", help="for histogram: search (default) or paper")
 
 
 def _configure_put(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--overwrite", action="store_true", help="replace a stored file of this name")
-    add("--nodes", metavar="N", type=int, help="default: all that the store has, or 4 in a new one")
-    add("--capacities", metavar="3,3,3,1", help="each node's blocks, or its share of them (default: equal)")
-    add("--block-size", metavar="SIZE", help="default: 16MiB")
-    add("--replicas", metavar="N", type=int, help="copies of each block, on different nodes (default: 1)")
+    _add_flags(parser, BlockKeys)
     _configure_placement(parser)
-    add = parser.add_argument_group("histograms").add_argument
-    add("--key", metavar="COLUMN|module:function", help="what to count; with it, placement is histogram")
-    add("--groups", metavar="N", type=int, help="key ranges of about equal weight (default: 16)")
-    add("--bins", metavar="1,2,3,4", help="edges, each of which starts a group; below zero: --bins=-1,0")
-    add("--sample", metavar="FRACTION", type=float, help="share of the records to count (default: 0.15)")
-    add("--parts", metavar="N", type=int, help="parts of each 64 KiB that are sampled equally (default: 5)")
-    add("--workers", metavar="N", type=int, help="processes that sample (default: usable cores)")
-    add = parser.add_argument_group("how to read the file, as for a job's source").add_argument
-    # How a flag gives what is not one piece of text.
-    forms: dict[str, dict[str, Any]] = {
-        "columns": {"type": _listed},
-        "types": {"type": _listed, "action": "extend"},
-        "missing": {"action": "append"},
-        "skip_rows": {"type": int},
-        "header": {"action": argparse.BooleanOptionalAction},
-    }
-    for key, option in options_of(ParsingKeys).items():
-        shown = {"metavar": option.example} if option.example else {}
-        add(f"--{key.replace('_', '-')}", help=option.help, **shown, **forms.get(key, {}))
+    _add_flags(parser.add_argument_group("histograms"), HistogramKeys)
+    _add_flags(parser.add_argument_group("how to read the file, as for a job's source"), ParsingKeys)
 
 
 def _listed(text: str) -> list[str]:
     return [item.strip() for item in text.split(",")]
+
+
+# How a flag gives what is not one piece of text.
+_FORMS: dict[str, dict[str, Any]] = {
+    "columns": {"type": _listed},
+    "types": {"type": _listed, "action": "extend"},
+    "missing": {"action": "append"},
+    "header": {"action": argparse.BooleanOptionalAction},
+    "overwrite": {"action": "store_true"},
+    "sample": {"type": float},
+}
+
+
+def _add_flags(parser: Any, keys: Any) -> None:
+    for key, option in options_of(keys).items():
+        form = {"type": int} if option.example == "N" else _FORMS.get(key, {})
+        shown = {"metavar": option.example} if option.example else {}
+        parser.add_argument(f"--{key.replace('_', '-')}", help=option.help, **shown, **form)
 
 
 def execute(arguments: argparse.Namespace) -> int | None:

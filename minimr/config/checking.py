@@ -44,6 +44,7 @@ _EXAMPLES = {
     "types": "{qty: int}",
     "columns": "[id, name]",
     "select": "[id, name]",
+    "sample": "the fraction 0.15",
     "timeout": "90 for as many seconds",
 }
 # What other tools call a key, where the nearest spelling would mislead or be missing.
@@ -176,7 +177,7 @@ def _plain(keys: Mapping[str, Any]) -> dict[str, Any]:
             value = _plain(value)
         elif isinstance(value, timedelta):
             value = value.total_seconds()
-        elif isinstance(value, Integral) and not isinstance(value, int):
-            value = int(value)
+        elif isinstance(value, Real) and not isinstance(value, int):  # Such as one of numpy's.
+            value = int(value) if isinstance(value, Integral) else float(value)
         plain[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
     return plain

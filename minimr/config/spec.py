@@ -30,7 +30,9 @@ S = TypeVar("S", bound=type[Spec])
 _SPECS: dict[Any, type[Spec]] = {}  # By the TypedDict of their keys.
 
 
-def _with_fields(keys: Any) -> Callable[[S], S]:
+def with_fields(keys: Any) -> Callable[[S], S]:
+    """Gives a class a field for each of these keys."""
+
     def decorate(rules: S) -> S:
         fields = [(name, _field_type(own), own.default) for name, own in typed.options_of(keys).items()]
         about = {"__doc__": rules.__doc__, "__module__": __name__}
@@ -57,7 +59,7 @@ def _with_specs(kind: Any) -> Any:
     return _SPECS[kind] if is_typeddict(kind) else kind
 
 
-@_with_fields(typed.ParsingKeys)
+@with_fields(typed.ParsingKeys)
 class Parsing(Spec):
     """How a file's bytes become records. Workers get these keys as `io.read.layout.ReadOptions`."""
 
@@ -91,17 +93,17 @@ class Parsing(Spec):
             ) from None
 
 
-@_with_fields(typed.SourceKeys)
+@with_fields(typed.SourceKeys)
 class SourceOptions(Parsing):
     """Files, a step's records (step:NAME) or a stored file (store:NAME), and how to read them."""
 
 
-@_with_fields(typed.JoinSideKeys)
+@with_fields(typed.JoinSideKeys)
 class JoinSide(SourceOptions):
     """A source with the key to join it on."""
 
 
-@_with_fields(typed.JoinKeys)
+@with_fields(typed.JoinKeys)
 class JoinOptions(Spec):
     def __post_init__(self) -> None:
         for name, side in (("left", self.left), ("right", self.right)):
@@ -111,7 +113,7 @@ class JoinOptions(Spec):
                 raise ValueError(f"`{name}` is not complete: the key `key` is missing")
 
 
-@_with_fields(typed.OutputKeys)
+@with_fields(typed.OutputKeys)
 class Output(Spec):
     """A folder of parts, or one file if the path ends in a format's extension."""
 
@@ -128,14 +130,14 @@ class Output(Spec):
         return (self.partition_by,) if isinstance(self.partition_by, str) else self.partition_by
 
 
-@_with_fields(typed.StepKeys)
+@with_fields(typed.StepKeys)
 class Step(Spec):
     def __post_init__(self) -> None:
         if self.split is not None:
             whole_of(list(self.split.values()))
 
 
-@_with_fields(typed.SettingKeys)
+@with_fields(typed.SettingKeys)
 class Settings(Spec):
     pass
 

@@ -1,30 +1,107 @@
-"""Checking what a caller asks of the store, before any work."""
+"""What a caller may ask of the store, checked before any work."""
 
 import ast
 import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 from inspect import signature
-from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
-from minimr.config.values import ColumnsOrFunction
+from msgspec import Meta
+
+from minimr.config.checking import checked
+from minimr.config.document import Document
+from minimr.config.spec import Parsing, with_fields
+from minimr.config.typed import Option, ParsingKeys
+from minimr.config.values import ColumnsOrFunction, Size
 from minimr.data.columns import find_column
 from minimr.errors import InvalidJob, brief, suggestion
 from minimr.io.read.layout import Layout
 from minimr.plugins import PLACEMENTS, installed, placement
 from minimr.store.manifest import Manifest
-from minimr.store.placement import BUNDLED, ChosenPlacement, Spread
+from minimr.store.placement import BUNDLED, ChosenPlacement
 from minimr.store.sampling import Bins, KeyChoice
-from minimr.util.units import parse_size
 
-_DEFAULT_GROUPS = 16
 _MOST_NODES = 1024
-_MOST_GROUPS = 10_000
+Nodes = Annotated[int, Meta(ge=1, le=_MOST_NODES)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Groups = Annotated[int, Meta(ge=1, le=10_000)]
+Parts = Annotated[int, Meta(ge=1, le=65_536)]
+Sampled = Annotated[float, Meta(gt=0, le=1)]
+
+
+class Capacities:
+    def __init__(self, value: Any) -> None:
+        items = value.split(",") if isinstance(value, str) else value
+        texts = [str(item).strip() for item in items] if hasattr(items, "__iter__") else []
+        if not all(re.fullmatch("[0-9]{1,15}", text) for text in texts) or not any(map(int, texts)):
+            raise ValueError(f"expected a whole number for each node, such as 3,3,3,1, not {brief(value)}")
+        if len(texts) > _MOST_NODES:
+            raise ValueError(f"a store has at most {_MOST_NODES:,} nodes")
+        self.weights = list(map(int, texts))
+
+
+class BlockKeys(TypedDict, total=False):
+    overwrite: Annotated[bool, Option(bool, False, help="replace a stored file of this name")]
+    nodes: Annotated[
+        int | None, Option(Nodes, None, "N", "default: all that the store has, or 4 in a new one")
+    ]
+    capacities: Annotated[
+        Sequence[int] | None,
+        Option(Capacities, None, "3,3,3,1", "each node's blocks, or its share of them (default: equal)"),
+    ]
+    block_size: Annotated[int | str, Option(Size, Size("16MiB"), "SIZE", "default: 16MiB")]
+    replicas: Annotated[int, Option(Nodes, 1, "N", "copies of each block, on different nodes (default: 1)")]
+
+
+class PlacementKeys(TypedDict, total=False):
+    placement: Annotated[Any, Option(Any, None, "P", "histogram, random, an installed name or module:Class")]
+    seed: Annotated[int, Option(Seed, 0, "N", "for every random choice (default: 0)")]
+
+
+class HistogramKeys(TypedDict, total=False):
+    key: Annotated[
+        Any, Option(Any, None, "COLUMN|module:function", "what to count; with it, placement is histogram")
+    ]
+    groups: Annotated[int | None, Option(Groups, None, "N", "key ranges of about equal weight (default: 16)")]
+    bins: Annotated[
+        Sequence[Any] | None,
+        Option(Bins, None, "1,2,3,4", "edges, each of which starts a group; below zero: --bins=-1,0"),
+    ]
+    sample: Annotated[
+        float | None, Option(Sampled, None, "FRACTION", "share of the records to count (default: 0.15)")
+    ]
+    parts: Annotated[
+        int | None, Option(Parts, None, "N", "parts of each 64 KiB that are sampled equally (default: 5)")
+    ]
+    workers: Annotated[int | None, Option(int, None, "N", "processes that sample (default: usable cores)")]
+
+
+class PutKeys(BlockKeys, PlacementKeys, HistogramKeys, ParsingKeys, total=False):
+    pass
+
+
+@with_fields(PutKeys)
+class PutOptions(Parsing):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.groups and self.bins:
+            raise ValueError("Give `groups` or `bins`, not both")
+        if self.capacities:
+            if self.nodes not in (None, count := len(self.capacities.weights)):
+                raise ValueError(f"`capacities` is for {count} nodes, and `nodes` is {self.nodes}")
+            self.nodes = count
+
+
+def put_options(keys: Mapping[str, Any]) -> PutOptions:
+    known = PutOptions.__struct_fields__
+    if unknown := [key for key in keys if key not in known]:
+        raise InvalidJob(f"`put` has no option {unknown[0]!r}.{suggestion(unknown[0], known)}")
+    return checked(keys, PutOptions, Document({}))
 
 
 def path_of(value: Any, what: str) -> str:
@@ -32,63 +109,6 @@ def path_of(value: Any, what: str) -> str:
     if not isinstance(path, str) or not path or "\0" in path:
         raise InvalidJob(f"{what} is a path, not {brief(value)}.")
     return os.path.abspath(os.path.expanduser(path))
-
-
-def count_of(value: Any, name: str, most: int, least: int = 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
-        raise InvalidJob(f"`{name}` is a whole number from {least:,} to {most:,}, not {brief(value)}.")
-    return int(value)
-
-
-def seed_of(value: Any) -> int:
-    return count_of(value, "seed", 2**63 - 1, -(2**63))
-
-
-def size_of(value: Any) -> int:
-    try:
-        return parse_size(value)
-    except ValueError as error:
-        raise InvalidJob(f"`block_size`: {error}.") from None
-
-
-def fraction_of(value: Any) -> float:
-    if not isinstance(value, Real) or not 0 < float(value) <= 1:
-        raise InvalidJob(f"`sample` is a fraction above 0 and up to 1, such as 0.15, not {brief(value)}.")
-    return float(value)
-
-
-def spread_of(nodes: Any, replicas: Any, capacities: Any) -> Spread:
-    if capacities is not None:
-        capacities = _capacities_of(capacities)
-        if nodes not in (None, len(capacities)):
-            raise InvalidJob(f"`capacities` is for {len(capacities)} nodes, and `nodes` is {brief(nodes)}.")
-        nodes = len(capacities)
-    count = None if nodes is None else count_of(nodes, "nodes", _MOST_NODES)
-    return Spread(count, count_of(replicas, "replicas", _MOST_NODES), capacities)
-
-
-def _capacities_of(value: Any) -> list[int]:
-    items = value.split(",") if isinstance(value, str) else value
-    texts = [str(item).strip() for item in items] if hasattr(items, "__iter__") else []
-    if not all(re.fullmatch("[0-9]{1,15}", text) for text in texts) or not any(map(int, texts)):
-        raise InvalidJob(
-            f"`capacities` is a whole number for each node, such as 3,3,3,1, not {brief(value)}."
-        )
-    return list(map(int, texts))
-
-
-def grouping_of(groups: Any, bins: Any) -> Bins | int:
-    if bins is None:
-        return _DEFAULT_GROUPS if groups is None else count_of(groups, "groups", _MOST_GROUPS)
-    if groups is not None:
-        raise InvalidJob("Give `groups` or `bins`, not both.")
-    if isinstance(bins, str):
-        return Bins([edge.strip() for edge in bins.split(",")])
-    if not hasattr(bins, "__iter__"):
-        raise InvalidJob(
-            f"`bins` is a list of edges, such as [1, 2, 3]. For {brief(bins)} groups, use `groups`."
-        )
-    return Bins(list(bins))
 
 
 def key_of(value: Any, layout: Layout) -> KeyChoice:
@@ -111,6 +131,16 @@ def key_of(value: Any, layout: Layout) -> KeyChoice:
             nor = ", nor is there such a module" if ":" in name else ""
             raise InvalidJob(f"The file has no column {name!r}{nor}.{suggestion(name, columns)}")
     return key
+
+
+def first_placement(options: PutOptions) -> ChosenPlacement:
+    """The one that places a file when it is put."""
+    default = "random" if options.key is None else "histogram"
+    chosen = placement_of(default if options.placement is None else options.placement, options.seed)
+    samples = options.groups or options.bins or options.sample or options.parts
+    if options.key is None and (samples or chosen.name == "histogram"):
+        raise InvalidJob("Histograms need a `key`: the column or function whose values are counted.")
+    return chosen
 
 
 def placement_of(value: Any, seed: int) -> ChosenPlacement:

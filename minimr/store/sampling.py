@@ -43,14 +43,19 @@ def _as_text(key: Key) -> str:
 class Bins:
     """Each edge starts a group. Lower keys, and empty ones, form a group before those."""
 
-    def __init__(self, edges: Sequence[Key]) -> None:
+    def __init__(self, given: Any) -> None:
+        if not hasattr(given, "__iter__"):
+            raise ValueError(
+                f"`bins` is a list of edges, such as [1, 2, 3]. For {brief(given)} groups, use `groups`"
+            )
+        edges = [edge.strip() for edge in given.split(",")] if isinstance(given, str) else list(given)
         usable = (isinstance(e, (str, Real, Decimal, date)) and e != "" and e == e for e in edges)  # Not NaN.
         if not edges or not all(usable):
-            raise InvalidJob(f"`bins` are numbers, dates or texts, such as 1,2,3,4, not {brief(edges)}.")
+            raise ValueError(f"`bins` are numbers, dates or texts, such as 1,2,3,4, not {brief(edges)}")
         self._numeric = all(isinstance(as_number(edge), Real) for edge in edges)
         self._edges = list(map(as_number if self._numeric else _as_text, edges))
         if any(low >= high for low, high in pairwise(self._edges)):
-            raise InvalidJob(f"`bins` must ascend, and {brief(self._edges)} do not.")
+            raise ValueError(f"`bins` must ascend, and {brief(self._edges)} do not")
 
     def group_of(self, key: Key) -> int:
         if key is None or (isinstance(key, str) and not key.strip()):
