@@ -67,7 +67,7 @@ class Parsing(Spec):
         if self.format is not None:
             format_reference(self.format)
         if self.quote is not None and self.quote.lower() == "none":
-            self.quote = "none"
+            self.quote: str | None = "none"
         for key, mark in (("quote", None if self.quote == "none" else self.quote), ("escape", self.escape)):
             if mark is not None and (
                 len(mark) != 1 or mark not in punctuation or mark in ("_", self.delimiter)
@@ -77,9 +77,9 @@ class Parsing(Spec):
                     f"`{key}` is one punctuation mark in quotes, such as {examples}, not {mark!r}"
                 )
         if self.escape is not None and self.escape == (self.quote or '"'):
-            self.escape = None  # A doubled quote is always read as one.
+            self.escape: str | None = None  # A doubled quote is always read as one.
         if self.delimiter is not None and self.delimiter.lower() in ("\\t", "tab"):
-            self.delimiter = "\t"
+            self.delimiter: str | None = "\t"
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ValueError(f"`delimiter` is one character in quotes, such as ';', not {self.delimiter!r}")
         if self.columns and len(set(self.columns)) < len(self.columns):

@@ -94,7 +94,7 @@ class PutOptions(Parsing):
         if self.capacities:
             if self.nodes not in (None, count := len(self.capacities.weights)):
                 raise ValueError(f"`capacities` is for {count} nodes, and `nodes` is {self.nodes}")
-            self.nodes = count
+            self.nodes: int | None = count
 
 
 def put_options(keys: Mapping[str, Any]) -> PutOptions:
