@@ -147,12 +147,12 @@ def resolve(plan: LogicalPlan, output: Any, settings: Settings, called: Mapping[
 def _execute(resolved: ResolvedJob, backend: Backend, given: Observer | None, began: float) -> Result[Any]:
     """One run. If it fails, the error also says where its report is, and how to resume."""
     from minimr.api.result import Result
+    from minimr.api.run import JobRun
     from minimr.plan.stages import Replan
     from minimr.report.progress import observer_for
     from minimr.report.saving import draw, forget_failure, save_failure
     from minimr.resume.appends import job_digest
     from minimr.resume.reuse import keep_work
-    from minimr.scheduler.run import JobRun
 
     observer = given or observer_for(resolved.settings.progress, backend.name == "inline")
     job_run = JobRun(resolved, backend, observer, draw, keep_work, job_digest)

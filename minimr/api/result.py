@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
+from minimr.api.run import Completed
 from minimr.config.project import Project
 from minimr.data.batch import Batch
 from minimr.io.read.published import read_back, versions_of
 from minimr.ops.given import Given
 from minimr.plan.node import Node
-from minimr.scheduler.run import Completed
 from minimr.task.intermediate import batches_in
 
 T = TypeVar("T", covariant=True)
