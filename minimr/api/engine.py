@@ -9,14 +9,13 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from minimr.config import typed
 from minimr.config.job import overridden, resolved_settings
 from minimr.config.typed import takes
-from minimr.errors import PACKAGE_FOLDER, InvalidJob, JobFailed, MinimrError
+from minimr.errors import PACKAGE_FOLDER, InvalidJob, MinimrError
 from minimr.util.signals import uninterrupted
 from minimr.util.terminal import inert
 
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
     from minimr.config.spec import Settings
     from minimr.plan.resolved import LogicalPlan, ResolvedJob
     from minimr.record import RunRecord
-    from minimr.scheduler.progress import Observer
     from minimr.scheduler.protocol import Backend
 
 T = TypeVar("T", covariant=True)
@@ -81,16 +79,15 @@ class Engine:
     def run(self, job: Runnable, **settings: Unpack[typed.RunKeys]) -> Result[Any]:
         """Runs the job. Calls from several threads take turns."""
         try:
-            result = self.run_observed(job, settings, None)
+            result = self.run_quietly(job, settings)
         except MinimrError as error:
             # The engine's frames would only bury the user's own, which are in the error's cause.
             raise error.with_traceback(None) from error.__cause__
         _warn_of_skipped(result.record)
         return result
 
-    def run_observed(
-        self, job: Runnable, settings: Mapping[str, Any], observer: Observer | None
-    ) -> Result[Any]:
+    def run_quietly(self, job: Runnable, settings: Mapping[str, Any]) -> Result[Any]:
+        """As `run`, but it leaves skipped records for the caller to tell of."""
         given = overridden(self._settings, settings)
         if not hasattr(job, "logical_plan"):
             raise InvalidJob(
@@ -101,17 +98,13 @@ class Engine:
             # Workers start first, and the engine's own modules are imported meanwhile.
             chosen = resolved_settings(given, getattr(job, "settings", {}), getattr(job, "project", None))
             backend = self._backend_for(chosen[0])
-            from minimr.plan.stages import Replan
+            from minimr.api.run import run_job
 
             resolved = resolve(job.logical_plan(), given.get("output"), *chosen)
             # A function that runs in this process must not wait for the engine that it runs on.
             token = _entered.set(())
             try:
-                while True:
-                    try:
-                        return _execute(resolved, backend, observer, began)
-                    except Replan as replan:
-                        resolved = resolved._replace(**replan.changes)
+                return run_job(resolved, backend, began)
             finally:
                 _entered.reset(token)
 
@@ -142,40 +135,6 @@ def resolve(plan: LogicalPlan, output: Any, settings: Settings, called: Mapping[
     from minimr.scheduler.outputs import with_output
 
     return ResolvedJob.of(plan if output is None else with_output(plan, output), settings, called)
-
-
-def _execute(resolved: ResolvedJob, backend: Backend, given: Observer | None, began: float) -> Result[Any]:
-    """One run. If it fails, the error also says where its report is, and how to resume."""
-    from minimr.api.result import Result
-    from minimr.api.run import JobRun
-    from minimr.plan.stages import Replan
-    from minimr.report.progress import observer_for
-    from minimr.report.saving import draw, forget_failure, save_failure
-    from minimr.resume.appends import job_digest
-    from minimr.resume.reuse import keep_work
-
-    observer = given or observer_for(resolved.settings.progress, backend.name == "inline")
-    job_run = JobRun(resolved, backend, observer, draw, keep_work, job_digest)
-    job_run.recorder.began = began
-    try:
-        completed = job_run.execute()
-    except Replan:  # The caller runs the job again, so this is no failure to report.
-        raise
-    except MinimrError as error:
-        if isinstance(error, JobFailed):
-            save_failure(error, job_run.recorder.record, resolved, job_run.inputs)
-        if advice := job_run.advice():
-            error.args = (f"{error}\n{advice}",)
-        raise
-    except KeyboardInterrupt:
-        if advice := job_run.advice():
-            with suppress(OSError, ValueError):
-                observer.printed(f"minimr: {advice}\n", "stderr")
-        raise
-    finally:
-        observer.close()
-    forget_failure(resolved)
-    return Result(completed, resolved.plan.project)
 
 
 def _new_backend(cluster: Any, workers: int) -> Backend:

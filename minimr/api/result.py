@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
-from minimr.api.run import Completed
 from minimr.config.project import Project
 from minimr.data.batch import Batch
+from minimr.data.columns import ColumnNames
+from minimr.data.record_file import RecordFile
 from minimr.io.read.published import read_back, versions_of
 from minimr.ops.given import Given
 from minimr.plan.node import Node
+from minimr.record import RunRecord
 from minimr.task.intermediate import batches_in
 
 T = TypeVar("T", covariant=True)
@@ -19,25 +21,28 @@ T = TypeVar("T", covariant=True)
 class Result(Generic[T]):
     """Iterates lazily over the output records, as often as needed. It can also be another job's input."""
 
-    def __init__(self, completed: Completed, project: Project) -> None:
-        self._completed = completed
-        self.record = completed.record
-        self.counters = completed.record["counters"]
-        self.columns = completed.columns
-        self._returned = completed.returned
-        self._project = project
-        self.inputs = completed.inputs  # The files and folders that its records come from.
-        self._written = versions_of(self.record["output"]) if self._returned is None else None
+    def __init__(
+        self,
+        record: RunRecord,
+        returned: RecordFile | None,
+        columns: ColumnNames,
+        inputs: list[str],
+        project: Project,
+        outputs: Sequence[RunRecord] = (),
+    ) -> None:
+        """The records are `returned`, or else in the record's output. `outputs` has the record beside each one."""
+        self.record = record
+        self.counters = record["counters"]
+        self.columns = columns
+        self.inputs = inputs  # The files and folders that its records come from.
+        self._returned, self._project, self._outputs = returned, project, outputs
+        self._written = versions_of(record["output"]) if returned is None else None
 
     def of_each_output(self) -> "list[Result[Any]]":
         """A result for each output of the run, in the order of their steps."""
-        completed = self._completed._replace(returned=None)
         return [
-            Result(
-                completed._replace(record=own, columns=tuple(own["output"]["columns"] or ()) or None),
-                self._project,
-            )
-            for own in completed.outputs
+            Result(own, None, tuple(own["output"]["columns"] or ()) or None, self.inputs, self._project)
+            for own in self._outputs
         ]
 
     def __iter__(self) -> Iterator[T]:

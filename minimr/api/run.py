@@ -2,28 +2,29 @@
 
 import os
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from traceback import walk_stack
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
-from minimr.data.blobs import Unpicklable
+from minimr.api.result import Result
+from minimr.data.blobs import BlobReader, Unpicklable
 from minimr.data.record_file import RecordFile
-from minimr.errors import is_engine_file
+from minimr.errors import JobFailed, MinimrError, is_engine_file
 from minimr.io.fs.remote import shown
 from minimr.io.fs.scratch import scratch_parent
-from minimr.io.write.appends import JobDigest
 from minimr.ops.cache import Cache
 from minimr.ops.write import Write
 from minimr.plan.pipeline import Records
 from minimr.plan.planner import Planner
 from minimr.plan.resolved import LogicalPlan, ResolvedJob
 from minimr.plan.stages import Planning, Replan
-from minimr.record import RunRecord
-from minimr.scheduler.master import CacheLost, Master, WorkKeeper
-from minimr.scheduler.outputs import JobOutputs
-from minimr.scheduler.progress import Observer
+from minimr.report.progress import observer_for
+from minimr.report.saving import draw, forget_failure, save_failure
+from minimr.resume.appends import job_digest
+from minimr.scheduler.keeper import WorkKeeper
+from minimr.scheduler.master import CacheLost, Master
+from minimr.scheduler.outputs import JobOutputs, outputs_of
 from minimr.scheduler.protocol import Backend, Launch
 from minimr.scheduler.recorder import Recorder
 from minimr.task.budget import Budget, kernels_for, refuse_too_little
@@ -31,88 +32,86 @@ from minimr.task.context import TaskOptions
 from minimr.task.usage import note_inputs
 from minimr.util.signals import uninterrupted
 
-
-class Completed(NamedTuple):
-    record: RunRecord
-    returned: RecordFile | None  # The plan's records, if it does not end in an output.
-    columns: tuple[str, ...] | None
-    inputs: list[str]
-    outputs: list[RunRecord]  # The record as it lies beside each output.
+if TYPE_CHECKING:
+    from minimr.resume.reuse import KeptWork
 
 
-class RunKeeper(WorkKeeper, Protocol):
-    """Keeps the run's finished work, and offers an earlier run's."""
-
-    def options(self, options: TaskOptions) -> TaskOptions: ...
-
-    def note_reuse(self, record: RunRecord) -> None: ...
-
-    def end(self, succeeded: bool) -> None: ...
-
-    def advice(self) -> str: ...
+def run_job(resolved: ResolvedJob, backend: Backend, began: float) -> Result[Any]:
+    """Starts over for as long as running shows that the plan was wrong. `began` is by `time.monotonic`."""
+    while True:
+        try:
+            return JobRun(resolved, backend, began).result()
+        except Replan as replan:
+            resolved = resolved._replace(**replan.changes)
 
 
 class JobRun:
-    """Sets up the planner, the outputs and the back end for a `Master`, and clears up however that ends.
+    """Sets up the planner, the outputs and the back end for a `Master`, and clears up however that ends."""
 
-    `draw` gives the report that goes with an output, and `keep_work` the run's keeper, if it can have one.
-    `job_digest` tells whether an append has been made before.
-    """
-
-    def __init__(
-        self,
-        resolved: ResolvedJob,
-        backend: Backend,
-        observer: Observer,
-        draw: Callable[[RunRecord], str | None],
-        keep_work: Callable[..., RunKeeper | None],
-        job_digest: Callable[[Planner, Write], JobDigest],
-    ) -> None:
-        self._job_digest = job_digest
-        self._keep_work = keep_work
-        self._kept: RunKeeper | None = None
-        self.recorder = Recorder(resolved.plan.name or _name_of_chain(resolved.plan))
-        self._resolved = resolved
-        self._settings = resolved.settings
-        self._backend = backend
-        self._observer = observer
-        self._draw = draw
+    def __init__(self, resolved: ResolvedJob, backend: Backend, began: float) -> None:
+        self._resolved, self._settings, self._backend = resolved, resolved.settings, backend
         self._outputs = JobOutputs(resolved)
-        self._returned: RecordFile | None = None
-        self.inputs: list[str] = []
+        self._observer = observer_for(self._settings.progress, backend.name == "inline")
+        self._recorder = Recorder(resolved.plan.name or _name_of_chain(resolved.plan))
+        self._recorder.began = began
+        self._kept: KeptWork | None = None
+        self._returned: RecordFile | None = None  # The plan's records, if it does not end in an output.
+        self._inputs: list[str] = []
 
-    def execute(self) -> Completed:
+    def result(self) -> Result[Any]:
+        """If the run fails, the error also says where its report is, and how to resume."""
+        record, project = self._recorder.record, self._resolved.plan.project
+        try:
+            columns = self._execute().columns
+        except Replan:  # The job runs again, so this is no failure to report.
+            raise
+        except MinimrError as error:
+            if isinstance(error, JobFailed):
+                save_failure(error, record, self._resolved, self._inputs)
+            if "resume" in record:
+                error.args = (f"{error}\n{record['resume']}",)
+            raise
+        except KeyboardInterrupt:
+            if "resume" in record:
+                self._tell(record["resume"])
+            raise
+        finally:
+            self._observer.close()
+        forget_failure(self._resolved)
+        return Result(record, self._returned, columns, self._inputs, project, self._outputs.records(record))
+
+    def _execute(self) -> Records:
         memory = self._settings.memory.bytes if self._settings.memory else self._backend.default_memory()
         if self._settings.memory and self._backend.name != "inline":
             refuse_too_little(memory)
-        budget = Budget.of(
-            memory, self._outputs.has_urls, kernels_for(self._settings.kernels, memory, 0) != "python"
-        )
+        may_use_arrow = kernels_for(self._settings.kernels, memory, 0) != "python"
+        budget = Budget.of(memory, self._outputs.has_urls, may_use_arrow)
         scratch = scratch_parent(self._settings.scratch)
-        planner = Planner(self._resolved, budget, scratch, self._backend.place, self.recorder.span)
-        self.recorder.watch(planner.notes, self._backend.name, memory)
-        self.recorder.record["takeover"] = self._settings.takeover
-        self.inputs = planner.paths
-        self._kernels = kernels_for(
-            self._settings.kernels, memory, sum(source.size for source in planner.inputs)
-        )
-        note_inputs(self.inputs)
+        planner = Planner(self._resolved, budget, scratch, self._backend.place, self._recorder.span)
+        self._recorder.watch(planner.notes, self._backend.name, memory)
+        self._recorder.record["takeover"] = self._settings.takeover
+        self._inputs = planner.paths
+        note_inputs(self._inputs)
         cleanup, succeeded = ExitStack(), False
         try:
-            planner.sinks.update(self._outputs.stage(self.inputs, cleanup).items())
+            planner.sinks.update(self._outputs.stage(self._inputs, cleanup).items())
             with self._resolved.plan.project:
-                self._outputs.begin_appends(partial(self._job_digest, planner), self._tell)
-            self._kept = self._keep_work(
-                self._resolved, planner, self._backend, budget, self._outputs, cleanup, self._tell
-            )
+                self._outputs.begin_appends(partial(job_digest, planner), self._tell)
+            if self._settings.checkpoint or self._settings.resume or outputs_of(self._resolved.plan):
+                from minimr.resume.reuse import keep_work
+
+                self._kept = keep_work(
+                    self._resolved, planner, self._backend, budget, self._outputs, cleanup, self._tell
+                )
             cleanup.callback(self._backend.end)
             if kept := self._kept:
                 cleanup.callback(lambda: kept.end(succeeded))
-            self._backend.begin(self._launch(planner, budget))
+            self._backend.begin(self._launch(planner, memory, budget))
             finished = self._run_and_publish(planner)
             succeeded = True
             self._fill_caches(planner)
-            self._outputs.add_reports(self.recorder.record, self._draw)
+            self._outputs.add_reports(self._recorder.record, draw)
+            return finished
         except Unpicklable:
             if planner.has_stored_between_steps:
                 raise Replan(can_store=False) from None
@@ -125,18 +124,12 @@ class JobRun:
         finally:
             with uninterrupted():
                 cleanup.close()
-            if not succeeded and (advice := self.advice()):
-                self.recorder.record["resume"] = advice
-        record = self.recorder.record
-        return Completed(record, self._returned, finished.columns, self.inputs, self._outputs.records(record))
+                if not succeeded and self._kept and (advice := self._kept.advice()):
+                    self._recorder.record["resume"] = advice
 
     def _tell(self, text: str) -> None:
         with suppress(OSError, ValueError):
             self._observer.printed(f"minimr: {text}\n", "stderr")
-
-    def advice(self) -> str:
-        """What to tell of the work that a run which did not succeed has kept, if any."""
-        return self._kept.advice() if self._kept else ""
 
     def _run_and_publish(self, planner: Planner) -> Records:
         workers = self._backend.workers
@@ -144,20 +137,20 @@ class JobRun:
             lambda: self._plan(planner, workers),
             self._backend,
             self._settings,
-            self.recorder,
+            self._recorder,
             self._observer,
             self._outputs.bad_records_folder,
-            self._kept,
+            self._kept or WorkKeeper(),
         )
         try:
             finished = self._master.run()
             self._note_reuse()
             self._publish(planner)
         except BaseException as error:
-            self.recorder.record.pop("output", None)
+            self._recorder.record.pop("output", None)
             self._note_reuse()
             state = "failed" if isinstance(error, Exception) else "interrupted"
-            self.recorder.finish(state, self._master.results())
+            self._recorder.finish(state, self._master.map_outputs.results())
             raise
         finally:
             del self._master
@@ -165,14 +158,15 @@ class JobRun:
 
     def _note_reuse(self) -> None:
         if self._kept:
-            self._kept.note_reuse(self.recorder.record)
+            self._kept.note_reuse(self._recorder.record)
 
-    def _launch(self, planner: Planner, budget: Budget) -> Launch:
+    def _launch(self, planner: Planner, memory: int, budget: Budget) -> Launch:
         settings, kept = self._settings, self._kept
         options = TaskOptions(
             budget, settings.max_bad_records, settings.profile, settings.max_errors, settings.record_timeout
         )
-        options = (kept.options(options) if kept else options)._replace(kernels=self._kernels)
+        kernels = kernels_for(settings.kernels, memory, sum(source.size for source in planner.inputs))
+        options = (kept.options(options) if kept else options)._replace(kernels=kernels)
         return Launch(
             functions=planner.functions(),
             project=self._resolved.plan.project,
@@ -187,18 +181,17 @@ class JobRun:
     def _plan(self, planner: Planner, workers: int) -> Planning[Records]:
         """The planner's stages, and then fetching the records that go back to the caller."""
         finished = yield from planner.run(workers)
+        locations = self._master.map_outputs.locations
         if not isinstance(self._resolved.plan.result, Write):
             # Fetched while planning, so that records lost in the meantime are made again.
             returned = RecordFile.temporary(scratch_parent(self._settings.scratch))
-            reader = self._master.reader(finished.pipelines[0].needs)
-            with self.recorder.span("fetch"):
+            reader = BlobReader(locations(finished.pipelines[0].needs), "", self._backend.fetch)
+            with self._recorder.span("fetch"):
                 for part in finished.stored or ():
                     for block in part.file.list_blocks(reader):
                         returned.append(part.file.pickles(block, reader), block.records)
             self._returned = returned
-        self._locations = self._master.locations(
-            need for own in planner.contexts.values() for need in own.retained
-        )
+        self._locations = locations(need for own in planner.contexts.values() for need in own.retained)
         return finished
 
     def _fill_caches(self, planner: Planner) -> None:
@@ -208,13 +201,13 @@ class JobRun:
                 if isinstance(node, Cache) and context.outcome and node.slot.claimed:
                     parts = context.outcome.stored
                     kept, release = self._backend.keep([self._locations[part.file.source] for part in parts])
-                    node.slot.fill(context.outcome, kept, self._backend.place, self.inputs, release)
+                    node.slot.fill(context.outcome, kept, self._backend.place, self._inputs, release)
 
     def _publish(self, planner: Planner) -> None:
-        with self.recorder.span("write"):
+        with self._recorder.span("write"):
             self._outputs.assemble(lambda node: planner.contexts[node].outcome)
-        results = self._master.results()
-        record = self.recorder.finish("succeeded", results)
+        results = self._master.map_outputs.results()
+        record = self._recorder.finish("succeeded", results)
         self._outputs.publish(record, [result.skipped.path for result in results if result.skipped.path])
 
 

@@ -66,7 +66,7 @@ def execute(arguments: argparse.Namespace) -> None:
         configured = read_document(arguments.config).keys if arguments.config else {}
         if arguments.quiet or "progress" not in {*settings, *job.settings, *configured}:
             settings["progress"] = not arguments.quiet
-        result = engine.run_observed(job, settings, None)
+        result = engine.run_quietly(job, settings)
     if "output" not in result.record:
         _print_records(result)
     if not arguments.quiet:

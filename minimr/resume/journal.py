@@ -34,6 +34,7 @@ from minimr.task.usage import Use
 if TYPE_CHECKING:
     from minimr.resume.loaded_code import Loaded
 
+DAMAGED = "its kept files were damaged or gone"
 _LOCK_TRIES = 25
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from minimr.resume.journal import Entry, Used
+from minimr.resume.journal import DAMAGED, Entry, Used
 from minimr.task.usage import Usage, Use
 
 
@@ -46,7 +46,7 @@ class UsageLogs:
         """Why no worker would now find all that the entry has used, as a clause. Empty if one would."""
         log = self._logs[entry.log]
         if entry.uses > len(log):
-            return "its kept files were damaged or gone"
+            return DAMAGED
         if entry.log not in self._first_outdated:
             firsts = (next((n for n, use in enumerate(log) if use in own), len(log)) for own in self._answers)
             self._first_outdated[entry.log] = max(firsts, default=0)

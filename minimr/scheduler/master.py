@@ -5,25 +5,25 @@ Each message is acted on in full before the next is looked at, so the scheduler'
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from minimr.config.spec import Settings
-from minimr.data.blobs import BlobReader, DataLost, Location, Unpicklable
+from minimr.data.blobs import DataLost, Unpicklable
 from minimr.errors import InvalidJob, JobFailed, MinimrError
 from minimr.ops.write import OutputSink
 from minimr.plan.stages import Done, Planning, Stage
 from minimr.scheduler import events as ev
 from minimr.scheduler import protocol as m
 from minimr.scheduler.crashes import DEATHS_TO_FIND, CrashTracker
+from minimr.scheduler.keeper import WorkKeeper
 from minimr.scheduler.map_outputs import MapOutputTracker
 from minimr.scheduler.progress import Observer, StageProgress
 from minimr.scheduler.protocol import Backend
 from minimr.scheduler.recorder import Recorder
 from minimr.scheduler.relay import replay_log, replay_warning
 from minimr.scheduler.scheduler import Scheduler, TaskSpan
-from minimr.task.budget import Budget
 from minimr.task.context import CACHED
 from minimr.task.failures import Failure, failure_of, unwrapped
 from minimr.task.user_context import any_can_close
@@ -76,41 +76,6 @@ _TRACING_SECONDS = 5.0
 _CLOSING_SECONDS = 10.0  # For which a job that has failed waits for `close`.
 
 
-class WorkKeeper(Protocol):
-    """Keeps the work that a run commits, and has what earlier runs have kept."""
-
-    first_span: int  # Earlier runs have given out the numbers below this.
-
-    def hear(self, message: m.Ready | m.Succeeded) -> None:
-        """Is shown each of these, also from an attempt that no longer counts."""
-
-    def awaits_workers(self) -> bool:
-        """Whether it must hear from more of them before it can tell which work still holds."""
-
-    def begin_stage(self, number: int, stage: Stage, read: Iterable[int]) -> list[tuple[ev.KeptSpan, ...]]:
-        """Each task's kept spans. The stage replaces any from `number` on, and can `read` these spans' files."""
-
-    def adopt(self, span: int, attempt: int) -> m.Succeeded:
-        """The result of a kept span, as if this attempt had given it."""
-
-    def budget_for(self, span: TaskSpan) -> Budget | None:
-        """The budget that the rest of a kept task must run under, if it is not the job's."""
-
-    def commit_after(self) -> float:
-        """The seconds that an attempt may now work before it commits."""
-
-    def commit(self, span: TaskSpan, result: m.Succeeded) -> None:
-        """A result that is `unclosed` is held back until `note_closed`."""
-
-    def note_closed(self, attempts: Iterable[int]) -> None: ...
-
-    def note_freed(self, spans: Collection[int]) -> None:
-        """Their files have been removed."""
-
-    def save(self) -> None:
-        """Makes what it has been told outlast the run."""
-
-
 class WorkerTraceback(Exception):
     """The cause of a `JobFailed`: where in the user's code it happened, as the worker saw it."""
 
@@ -129,8 +94,8 @@ class Master(Generic[T]):
         settings: Settings,
         recorder: Recorder,
         observer: Observer,
-        bad_records_folder: str | None = None,
-        kept: WorkKeeper | None = None,
+        bad_records_folder: str | None,
+        kept: WorkKeeper,
     ) -> None:
         self._kept = kept
         self._crashes = CrashTracker(backend, settings)
@@ -141,19 +106,16 @@ class Master(Generic[T]):
         self._bad_records_folder = bad_records_folder
         timeout = None if backend.name == "inline" else settings.timeout
         retries = max(settings.retries, DEATHS_TO_FIND if settings.max_errors else 0)
-        first_span = kept.first_span if kept else 0
-        self._scheduler = Scheduler(retries, timeout, settings.locality == "strict", first_span)
-        self._map_outputs = MapOutputTracker(self._scheduler, settings)
-        self._cursor = PlanCursor(new_planning, self._map_outputs.done)
-        self._progress = StageProgress(self._scheduler, self._map_outputs)
+        self._scheduler = Scheduler(retries, timeout, settings.locality == "strict", kept.first_span)
+        self.map_outputs = MapOutputTracker(self._scheduler, settings)
+        self._cursor = PlanCursor(new_planning, self.map_outputs.done)
+        self._progress = StageProgress(self._scheduler, self.map_outputs)
         self._events: deque[ev.Event] = deque()
         self._ready: set[int] = set()
         self._finishing: dict[int, TaskSpan] = {}  # By attempt, from its result until its commit.
         self._adopted: set[int] = set()  # Attempts that stand for kept work, and so are not in the record.
         self._machines: Mapping[int, str] = {}
-        self._unclosed: dict[
-            int, list[int]
-        ] = {}  # By worker that has `per_worker` objects to close, its attempts.
+        self._unclosed: dict[int, list[int]] = {}  # By worker with `per_worker` objects open, its attempts.
         self._closing: dict[int, float] = {}  # By worker, when it was asked to.
         self._failed_starts = 0
         self._warnings_shown: set[m.Warned] = set()
@@ -168,7 +130,7 @@ class Master(Generic[T]):
             raise
 
     def _run(self) -> T:
-        while self._kept and self._kept.awaits_workers():
+        while self._kept.awaits_workers():
             self._backend.expect(self._backend.workers)
             for worker, message in self._backend.receive(_POLL_SECONDS):
                 self._handle_message(worker, message)
@@ -188,8 +150,7 @@ class Master(Generic[T]):
             self._drain_events()
             if self._settings.max_errors:
                 self._check_errors()
-            if self._kept:
-                self._kept.save()
+            self._kept.save()
         for worker, machine in self._machines.items():  # A short job ends before some are ready.
             self._recorder.joined(worker, machine)
         return self._cursor.result[0]
@@ -197,7 +158,7 @@ class Master(Generic[T]):
     def _check_errors(self) -> None:
         """Counts the running attempts' errors too, but fails the job only once each of those has been heard."""
         beats = self._progress.heartbeats
-        limit = self._map_outputs.error_limit._replace(sees_all=len(beats) == len(self._scheduler.running))
+        limit = self.map_outputs.error_limit._replace(sees_all=len(beats) == len(self._scheduler.running))
         limit.check(*(beat.tallies for beat in beats.values()))
 
     def _ask_to_close(self, workers: Iterable[int]) -> None:
@@ -229,16 +190,6 @@ class Master(Generic[T]):
                 elif isinstance(message, (m.Closed, m.Printed, m.Logged, m.Warned)):
                     self._handle_message(worker, message)
 
-    def results(self) -> list[m.Succeeded]:
-        """Of all committed work, in input order."""
-        return self._map_outputs.results()
-
-    def locations(self, stages: Iterable[int]) -> dict[int, Location]:
-        return self._map_outputs.locations(stages)
-
-    def reader(self, stages: Iterable[int]) -> BlobReader:
-        return BlobReader(self.locations(stages), "", self._backend.fetch)
-
     def _clock(self) -> float:
         """The scheduler's time, which stands still while the job is suspended, so that nothing times out.
 
@@ -265,16 +216,16 @@ class Master(Generic[T]):
             self._events.appendleft(ev.OutputLost(lost.source))
             return
         if stage is None or stage.steps:  # A stage that only prepares for another ends no step.
-            limit = self._map_outputs.error_limit
+            limit = self.map_outputs.error_limit
             limit.check(goes_on=stage.steps if stage else ())
-            self._map_outputs.error_limit = limit._replace(most_inputs=stage.most_inputs if stage else {})
+            self.map_outputs.error_limit = limit._replace(most_inputs=stage.most_inputs if stage else {})
         if stage is not None:
             self._progress.begin_stage(self._recorder.now())
-            tasks = [ev.QueuedTask(n, spec.homes, spec.prefers) for n, spec in enumerate(stage.specs)]
-            if self._kept:
-                read = (span.id for need in stage.needs for span in self._scheduler.stages[need].spans)
-                kept = self._kept.begin_stage(finished, stage, read)
-                tasks = [task._replace(kept=own) for task, own in zip(tasks, kept)]
+            read = (span.id for need in stage.needs for span in self._scheduler.stages[need].spans)
+            kept = self._kept.begin_stage(finished, stage, read)
+            tasks = [
+                ev.QueuedTask(n, spec.homes, spec.prefers, kept[n]) for n, spec in enumerate(stage.specs)
+            ]
             if stage.kind == "reduce":
                 tasks.sort(key=lambda task: -stage.specs[task.number].weight)
             divisible = stage.divisible and self._settings.takeover
@@ -283,7 +234,7 @@ class Master(Generic[T]):
             )
 
     def _handle_message(self, worker: int, message: m.FromWorker) -> None:
-        if self._kept and isinstance(message, (m.Ready, m.Succeeded)):
+        if isinstance(message, (m.Ready, m.Succeeded)):
             self._kept.hear(message)
         match message:
             case m.Ready(_, host, failure):
@@ -291,7 +242,7 @@ class Master(Generic[T]):
                     raise _error(failure)
                 self._ready.add(worker)
                 self._failed_starts = 0
-                self._map_outputs.forget(worker)
+                self.map_outputs.forget(worker)
                 self._recorder.joined(worker, host)
                 self._list_workers()
                 self._events.append(ev.WorkerJoined(worker, self._backend.nodes_of(worker)))
@@ -303,8 +254,7 @@ class Master(Generic[T]):
                 if failure:
                     raise _error(failure)
                 self._events.append(ev.ObjectsClosed(worker))
-                if self._kept:
-                    self._kept.note_closed(attempts)
+                self._kept.note_closed(attempts)
             case m.Printed(text, stream):
                 self._print(text, stream)
             case m.Logged():
@@ -324,7 +274,7 @@ class Master(Generic[T]):
             case m.Succeeded(attempt, task_result) if self._runs(attempt, worker):
                 self._recorder.reported(attempt, task_result)
                 task_result.worker = worker
-                self._map_outputs.enter(message)
+                self.map_outputs.enter(message)
                 holder = task_result.location and task_result.location.host
                 self._finishing[attempt] = self._scheduler.running[attempt].span
                 if message.unclosed:
@@ -393,20 +343,17 @@ class Master(Generic[T]):
                 self._progress.heartbeats.pop(attempt, None)
                 self._crashes.traces.pop(attempt, None)
                 if state == "succeeded":
-                    finished = self._finishing.pop(attempt)
-                    if self._kept:
-                        self._kept.commit(finished, self._map_outputs.result(attempt))
-                    self._map_outputs.commit(attempt)
+                    self._kept.commit(self._finishing.pop(attempt), self.map_outputs.result(attempt))
+                    self.map_outputs.commit(attempt)
                 elif state == "superseded":
-                    self._map_outputs.revoke(attempt)
-            case ev.Adopted(attempt, number) if self._kept:
+                    self.map_outputs.revoke(attempt)
+            case ev.Adopted(attempt, number):
                 self._adopted.add(attempt)
-                self._map_outputs.enter(self._kept.adopt(number, attempt))
-                self._map_outputs.commit(attempt)
+                self.map_outputs.enter(self._kept.adopt(number, attempt))
+                self.map_outputs.commit(attempt)
             case ev.Free(spans):
-                self._backend.discard(list(filter(None, map(self._map_outputs.location, spans))))
-                if self._kept:
-                    self._kept.note_freed(spans)
+                self._backend.discard(list(filter(None, map(self.map_outputs.location, spans))))
+                self._kept.note_freed(spans)
             case ev.StageDone(stage):
                 self._advance(stage + 1)
             case ev.GiveUp(number, cause):
@@ -426,15 +373,15 @@ class Master(Generic[T]):
             task=spec.task,
             start=span.start,
             stop=span.stop,
-            locations=self._map_outputs.news_for(worker, stage.needs),
+            locations=self.map_outputs.news_for(worker, stage.needs),
             nodes=nodes,
             bad_records_folder=self._bad_records_folder,
             place=(span.stage, span.task.number),
             name=f"{self._recorder.step_name(stage)}-{stage.kind}",
             commit_after=self._commit_after(span, stage),
             suspects=self._crashes.suspects(span),
-            budget=self._kept.budget_for(span) if self._kept else None,
-            error_limit=self._map_outputs.error_limit._replace(sees_all=len(self._machines) == 1),
+            budget=self._kept.budget_for(span),
+            error_limit=self.map_outputs.error_limit._replace(sees_all=len(self._machines) == 1),
             worker_index=indexes.get(worker, 0),
             peers=len(list(peers)) if stage.concurrency else None,
         )
@@ -447,8 +394,8 @@ class Master(Generic[T]):
         # Work that is being made again must cover exactly what it covered before.
         if span.winner is not None or not (stage.divisible or (stage.kind == "reduce" and not writes)):
             return None
-        if self._kept:
-            return self._kept.commit_after()
+        if (seconds := self._kept.commit_after()) is not None:
+            return seconds
         # Tracing is slow, and after a death by chance it ends with the first commit.
         return _TRACING_SECONDS if self._crashes.suspects(span) else None
 
