@@ -60,6 +60,19 @@ class SlowItem(TypedDict):
     seconds: float  # In the user's functions.
 
 
+class CallsRecord(TypedDict):
+    """One task's calls of a function that gets batches, or has `threads`, a `rate` or `retry`."""
+
+    function: tuple[str, str]  # The names of its step and its operator.
+    threads: int
+    rate: float | None
+    size: int  # The most records in one call.
+    calls: int
+    records: int
+    seconds: float  # Of all those calls together, without the waits before them.
+    smallest: tuple[int, float]  # The records and seconds of the call with the fewest records.
+
+
 class _Task(TypedDict):
     kind: str  # scan, map, plan, route, combine, reduce, sort (for order_by) or limit
     index: int  # For a reduce, the reducer. A takeover keeps the index of the task that it relieves.
@@ -89,6 +102,8 @@ class TaskRecord(_Task, total=False):
     failed_on: str  # The record that its error names, in full.
     stage: int
     divisible: bool  # Whether its stage allows takeovers.
+    concurrency: int  # The most workers that its stage may use.
+    calls: list[CallsRecord]
     activities: list[tuple[int, float]]  # Positions in the run's `activities`, with seconds.
     slowest: list[SlowItem]
 
@@ -100,6 +115,7 @@ class _HotKey(TypedDict):
 
 
 class HotKey(_HotKey, total=False):
+    share: float  # Of the records that were shuffled, before any combining.
     reducers: list[int]
     handling: str  # whole, cut, combined (in the maps, so that little was shuffled) or copied (join side)
 

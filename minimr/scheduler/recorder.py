@@ -119,6 +119,8 @@ class Recorder:
             divisible=stage.divisible,
         )
         self._steps[attempt] = self.step_name(stage)
+        if stage.concurrency:
+            task["concurrency"] = stage.concurrency
         if spec.label:
             task["input"] = spec.label
         if spec.homes:
@@ -148,6 +150,8 @@ class Recorder:
             }
         )
         task["phases"] = _phases(task_result.phases, start, task["end"])
+        if task_result.calls:
+            task["calls"] = task_result.calls
         if task_result.failed_on:
             task["failed_on"] = task_result.failed_on
         if task_result.profile:

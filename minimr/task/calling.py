@@ -230,11 +230,18 @@ class Calling(Operator):
         """Each record's outputs, apart. One is read only for a free thread, so the rest can be taken over."""
         user_context, threads = context.user_context, self.options.threads or 1
         pending: deque[tuple[Any, Any, Origin | None, str | None]] = deque()
+        round_units = 1  # Of the task's input, for one call on each thread.
+
+        @tagged("threads")
+        def has_room() -> bool:
+            # A takeover that left a few records more than the threads can take would cost a whole round of calls.
+            with context.tracker.in_multiples_of(round_units):
+                return pool.has_room_before(pending[0][0])
 
         @tagged("threads")
         def finish(most: int) -> Iterator[Iterable[Any]]:
             """Until a thread is free, and no more than so many calls are pending."""
-            while pending and (len(pending) > most or not pool.has_room_before(pending[0][0])):
+            while pending and (len(pending) > most or not has_room()):
                 future, record, origin, file = pending.popleft()
                 # The operators that follow work on this record, not on the one that was read last.
                 reading, user_context.file = user_context.file, file
@@ -243,6 +250,8 @@ class Calling(Operator):
                 user_context.file = reading
 
         for number, record in enumerate(records, 1):
+            if number % threads == 0:
+                round_units = context.tracker.units_begun() * threads // number
             tries = Tries(self, record, context)
             # A suspect runs alone, so that a second death can be put down to it.
             if is_alone := tries.is_suspect:
@@ -272,20 +281,27 @@ class Tries:
         function = operator.step, operator.name
         if operator not in context.pacers:
             context.pacers[operator] = Pacer(
-                function, operator.options, context.env.book, context.user_context
+                function, operator.options, operator.reads_ahead or 1, context.env.book, context.user_context
             )
+            context.result.calls.append(context.pacers[operator].record)
         self._pacer = context.pacers[operator]
 
     def run(self, sleep: Callable[[float], None] = time.sleep) -> Iterable[Any]:
         while True:
             for seconds in self.waits():
                 sleep(seconds)
+            began = time.monotonic()
             try:
                 with self.guard():
                     return self.outputs(_resolved(self.call()))
             except Exception as error:
                 if not self.may_retry(error):
                     raise
+            finally:
+                self.note_call(began)
+
+    def note_call(self, began: float) -> None:
+        self._pacer.note_call(self._operator.size_of(self._record), time.monotonic() - began)
 
     def waits(self) -> Iterator[float]:
         return self._pacer.waits(self._failures)

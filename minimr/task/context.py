@@ -14,6 +14,7 @@ from minimr.data.record_file import SharedRecords
 from minimr.errors import brief
 from minimr.io.formats import Part
 from minimr.keys import Key
+from minimr.record import CallsRecord
 from minimr.task.bad_records import BadRecordLog, Suspects
 from minimr.task.budget import Budget
 from minimr.task.failures import StepError
@@ -66,6 +67,7 @@ class TaskResult:
         # Times are seconds from the attempt's start.
         self.phases: list[tuple[str, float]] = []
         self.spills: list[float] = []
+        self.calls: list[CallsRecord] = []
         self.seconds = self.cpu = 0.0
         self.peak_rss = 0
         self.worker = 0

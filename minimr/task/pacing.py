@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from minimr.record import CallsRecord
 from minimr.task.user_context import UserContext
 
 RETRIES, RETRY_WAIT, RATE_WAIT = "retries", "seconds waited for retries", "seconds waited for the rate"
@@ -58,12 +59,13 @@ class RateSchedule:
 
 
 class Pacer:
-    """The waits of one function's calls in one attempt. Any thread may use it."""
+    """The waits of one function's calls in one attempt, and their `record` for the forecast. Any thread may use it."""
 
     def __init__(
         self,
         function: tuple[str, str],
         options: CallOptions,
+        size: int,
         book: Callable[[RateRequest], float],
         user_context: UserContext,
     ) -> None:
@@ -76,7 +78,26 @@ class Pacer:
         self._starts: deque[float] = deque()  # Booked and not yet used.
         self._last_start = 0.0
         self._at_once = 1
-        self._lock = threading.Lock()
+        self._lock, self._noting = threading.Lock(), threading.Lock()
+        self.record = CallsRecord(
+            function=function,
+            threads=options.threads or 1,
+            rate=options.rate and float(options.rate),
+            size=size,
+            calls=0,
+            records=0,
+            seconds=0.0,
+            smallest=(size, 0.0),
+        )
+
+    def note_call(self, records: int, seconds: float) -> None:
+        with self._noting:
+            record = self.record
+            record["calls"] += 1
+            record["records"] += records
+            record["seconds"] += seconds
+            if records <= record["smallest"][0]:
+                record["smallest"] = records, seconds
 
     def waits(self, failures: int) -> Iterator[float]:
         """The seconds to sleep before a call that has failed so often. Each is worked out after the last sleep."""

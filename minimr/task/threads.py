@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -21,6 +22,7 @@ class RecordCalls(Protocol):
     def call(self) -> Any: ...
     def outputs(self, result: Any) -> Iterable[Any]: ...
     def may_retry(self, error: Exception) -> bool: ...
+    def note_call(self, began: float) -> None: ...
     def run(self, sleep: Callable[[float], None]) -> Iterable[Any]: ...
 
 
@@ -74,12 +76,15 @@ class CallPool:
                     await asyncio.to_thread(next, waits, 0.0) if self._has_rate else next(waits, 0.0)
                 ):
                     await asyncio.sleep(seconds)
+                began = time.monotonic()
                 try:
                     with tries.guard():
                         return tries.outputs(await event_loop.awaited(tries.call()))
                 except Exception as error:
                     if not tries.may_retry(error):
                         raise
+                finally:
+                    tries.note_call(began)
 
     def close(self, wait: bool) -> None:
         """A call that is running on a thread cannot be stopped. With `wait`, it ends first."""

@@ -87,7 +87,7 @@ def test_a_retry_gets_the_record_as_it_was_and_counts_once(inline, short_waits, 
 
 
 def test_waits_grow_and_differ():
-    pacer = Pacer(("step", "map"), CallOptions(retry=5), None, UserContext())
+    pacer = Pacer(("step", "map"), CallOptions(retry=5), 1, None, UserContext())
     waits = [wait for failures in range(6) for wait in pacer.waits(failures)]
     assert len(waits) == 5 and waits == sorted(waits) and waits[0] <= 0.5
     assert list(pacer.waits(1)) != waits[:1]
