@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from math import sqrt
 
 from minimr.errors import brief
 from minimr.keys import Key, Rank, rank
@@ -22,7 +23,7 @@ class HotKeys:
         for key, records in (heavy for result in maps for heavy in result.heavy):
             keys.setdefault(rank(key), key)
             mapped[rank(key)] += records
-        self._least = max(2, _LEAST_SHARE * sum(result.records_out for result in maps))
+        self._records = sum(result.records_out for result in maps)
         watched = {ranked: keys[ranked] for ranked, _ in mapped.most_common(2 * _MOST)}
         cut = {rank(key): key for key in cut_keys}
         most_cut = {ranked: cut[ranked] for ranked, _ in Counter(map(rank, cut_keys)).most_common(2 * _MOST)}
@@ -33,21 +34,27 @@ class HotKeys:
     ) -> list[HotKey]:
         reducers, counted = self._seen(reduced)
         pieces, counted_in_pieces = self._seen(combined) if combined else (reducers, counted)
-        hot_keys = []
+        hot_keys, other_keys = [], sum(result.keys for result in reduced.results) - 1
         for position, key in enumerate(self.watched):
             records = counted_in_pieces[position] or counted[position]
             count = max(len(pieces[position]), 1)
-            if records >= self._least:
+            if self._is_hot(records, other_keys):
                 hot_keys.append(
                     HotKey(
                         key="None" if key in null else brief(key),
                         records=records,
+                        share=records / max(self._records, records),
                         pieces=count,
                         reducers=sorted(reducers[position]),
                         handling="cut" if count > 1 else "combined" if folded else "whole",
                     )
                 )
         return sorted(hot_keys, key=lambda hot: -hot["records"])[:_MOST]
+
+    def _is_hot(self, records: int, other_keys: int) -> bool:
+        """Whether it has twice the records of the mean key, by more than chance would give it."""
+        mean = max(self._records - records, 0) / max(other_keys, 1)
+        return records >= max(2, _LEAST_SHARE * self._records, 2 * mean + 4 * sqrt(mean))
 
     def _seen(self, done: Done) -> tuple[list[set[int]], list[int]]:
         tasks: list[set[int]] = [set() for _ in self.watched]

@@ -78,7 +78,8 @@ class WholeKey(NamedTuple):
     hot: HotKey
     task: TaskMeasures
     share: float  # Of the task's load.
-    seconds: float  # As sampled, or else by that share.
+    seconds: float  # As timed, or else by that share.
+    is_timed: bool
 
     @property
     def load(self) -> float:
@@ -112,8 +113,12 @@ class StepMeasures:
         if self.mean_load and len(loads) == len(self.reducers):
             self.imbalance = max(loads) / self.mean_load
             self.time_imbalance = max(r.work for r in self.reducers) / self.mean_work if self.mean_work else 1
-        whole = (self._whole(hot) for hot in record["hot_keys"][:20] if handling(hot) == "whole")
-        self.whole_keys = sorted(filter(None, whole), key=lambda key: -key.load)
+
+    @cached_property
+    def whole_keys(self) -> list[WholeKey]:
+        """The heaviest first. They are known once the tasks' time has been divided."""
+        whole = filter(None, map(self._whole, self.record["hot_keys"][:20]))
+        return sorted(whole, key=lambda key: (-key.seconds * key.is_timed, -key.load))
 
     @property
     def title(self) -> str:
@@ -124,32 +129,42 @@ class StepMeasures:
     def _whole(self, hot: HotKey) -> WholeKey | None:
         """None if the key's task cannot be told, or if the key is not large enough to explain that task's time."""
         named, records = set(hot.get("reducers", ())), hot["records"]
+        # How many times the records of one of the other keys it has. Reducers may get only combined ones.
+        others = (records / hot["share"] if hot.get("share") else self.records) - records
+        size = records * (self.keys - 1) / max(others, 1) if self.keys > 1 else records
+        timed = [
+            (task.time_of(item), task)
+            for task in self.reduces
+            for item in task.slowest
+            if (item["kind"], item["name"]) == ("key", hot["key"])
+        ]
+        if timed:  # However it was shuffled, a function then had it whole.
+            seconds, task = max(timed, key=lambda pair: pair[0])
+            usual = (total_seconds(self.reduces) - seconds) / max(self.keys - 1, 1)
+            # Not even a quadratic function would explain its time by its size, so it is slow, not hot.
+            if size < 2 or (size < 10 and seconds > 2 * size**2 * usual):
+                return None
+            return WholeKey(hot, task, min(records / (task.record["records_in"] or 1), 1), seconds, True)
         holders = [
             task
             for task in self.reduces
             if task.record["records_in"] >= records and (not named or task.index in named)
         ]
-        if not records or not holders or (len(holders) > 1 and not named):
+        if handling(hot) != "whole" or not records or not holders or (len(holders) > 1 and not named):
             return None
         task = max(holders, key=lambda task: task.record["records_in"])
         taken, given = task.record["records_in"], task.record["records_out"]
         share = records / taken
-        # How many times the records of one of the other keys it has.
-        size = records * (self.keys - 1) / max(self.records - records, 1) if self.keys > 1 else records
         # A key that is on both sides of a join many times makes far more rows than it has records.
         if "join" in self.record and taken < given - taken <= (records / 2) ** 2:
             share, size = max(share, (given - taken) / given), size**2
         if size < 3 and share * task.load < self.mean_load:
             return None
-        for item in task.slowest:
-            if (item["kind"], item["name"]) == ("key", hot["key"]):
-                seconds = task.time_of(item)
-                others = (total_seconds(self.reduces) - seconds) / max(self.keys - 1, 1)
-                # Not even a quadratic function would explain its time by its size, so it is slow, not hot.
-                if size < 10 and seconds > 2 * size**2 * others:
-                    return None
-                return WholeKey(hot, task, share, seconds)
-        return WholeKey(hot, task, share, share * task.seconds)
+        seconds = task.seconds
+        if "join" not in self.record and given < taken / 2:
+            # The functions were called once for the key, and would have been timed if that had taken long.
+            seconds -= sum(own for activity, own in task.spent.items() if activity.kind == "function")
+        return WholeKey(hot, task, share, share * max(seconds, 0), False)
 
 
 class StageMeasures:
@@ -173,9 +188,12 @@ class StageMeasures:
         self.divisible = attempts[0].record.get("divisible", under_auto or self.kind in ("map", "sort"))
         # Whether idle workers could relieve busy ones.
         self.takeovers = self.divisible and run.get("takeover", True)
-        self.whole_keys = [key for key in step.whole_keys if key.task in self.done]
         self.records_in = sum(task.record["records_in"] for task in self.done)
         self.records_out = sum(task.record["records_out"] for task in self.done)
+
+    @cached_property
+    def whole_keys(self) -> list[WholeKey]:
+        return [key for key in self.step.whole_keys if key.task in self.done]
 
     @cached_property
     def _fans_out(self) -> bool:
@@ -247,8 +265,6 @@ class Measures:
         # The shuffle that matters is the one whose reducers worked longest.
         shuffles = [step for step in self.steps if step.imbalance]
         self.main = max(shuffles, key=lambda step: total_seconds(step.reduces), default=None)
-        heaviest = (step.whole_keys[0] for step in self.steps if step.whole_keys)
-        self.heaviest = max(heaviest, key=lambda key: key.seconds, default=None)
         self.cut_key = next((hot for s in run["steps"] for hot in s["hot_keys"] if hot["pieces"] > 1), None)
         self.activities = [
             TimeUse(a["kind"], a["step"] if a["step"] < len(self.steps) else None, a["name"], a["role"])
@@ -260,6 +276,8 @@ class Measures:
         self.stages = [StageMeasures(self.steps[key[0]], tasks, run) for key, tasks in grouped.items()]
         for stage in self.stages:
             stage.divide_time(self.activities)
+        heaviest = (step.whole_keys[0] for step in self.steps if step.whole_keys)
+        self.heaviest = max(heaviest, key=lambda key: key.seconds, default=None)
 
 
 def handling(hot: HotKey) -> str:

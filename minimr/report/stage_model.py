@@ -1,0 +1,220 @@
+"""How long one stage would take on another number of workers.
+
+Its work is shared out anew, as far as the engine could divide it: not within one call, among no more workers than
+its `concurrency`, no faster than its `rate`, and without takeovers, not within one task.
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from math import ceil, log, log2, sqrt
+from typing import NamedTuple
+
+from minimr.record import CallsRecord
+from minimr.report.accounting import COMPRESSED
+from minimr.report.measures import StageMeasures, TaskMeasures, total_seconds
+from minimr.report.words import clipped, name_of
+
+# These follow the engine: no split is smaller, and no shorter tail is taken over.
+_SMALLEST_SPLIT = 256_000
+_SHORTEST_TAIL = 0.15
+_HEARTBEAT, _DOUBLING = (
+    0.04,
+    0.02,
+)  # Seconds until the first takeover, and until twice as many workers are busy.
+
+
+class TimeShare(NamedTuple):
+    seconds: float
+    reason: str
+    advice: str = ""  # What would shorten it, where more workers do not.
+
+
+class StageModel:
+    """A stage takes what each worker pays once, and then its share of the work or what cannot be divided."""
+
+    def __init__(self, stage: StageMeasures, workers: int) -> None:
+        self._stage = stage
+        self._workers = workers
+        self._concurrency = stage.done[0].record.get("concurrency")
+        used = len({task.worker for task in stage.done})
+        # Each worker pays these once, however many there are.
+        self._imports, self._setup = (self._spent(kind) / used for kind in ("start-up", "setup"))
+        self.import_cpu = min(self._imports, sum(task.record["cpu"] for task in stage.done) / used)
+        by_function: dict[tuple[str, ...], list[CallsRecord]] = {}
+        for calls in (own for task in stage.done for own in task.record.get("calls", ())):
+            if all(calls[count] for count in ("calls", "records", "threads", "size")):
+                by_function.setdefault(tuple(calls["function"]), []).append(calls)
+        self._calls = list(map(_Calls, by_function.values()))
+        paced = self._spent("rate") if any(own.rate for own in self._calls) else 0
+        self._work = max(stage.work - (self._imports + self._setup) * used - paced, 0)
+        # The work is that of batches and threads, which comes in whole rounds, and a rest that comes in units.
+        in_rounds = _together([(own, own.worked, own.each * used) for own in self._calls])
+        self._scale = min(self._work / in_rounds, 1) if in_rounds else 0
+        self._rest = max(self._work - in_rounds, 0)
+        self._units = max(stage.units, len(stage.done))
+        self._closing = min(sum(map(_closing_seconds, stage.done)), self._work)
+        self._pieces = list(self._indivisible())
+        if not self._calls and self._spent("rate") > stage.work / 4:  # Older records do not give the rate.
+            self._pieces.append((TimeShare(self._work / used, "the rate"), False))
+
+    def parts(self, workers: int) -> list[TimeShare]:
+        stage, allowed = self._stage, min(workers, self._concurrency or workers)
+        first, busy = self._first_tasks(workers), self.busy(workers)
+        if stage.takeovers:
+            shared = self._evenly(first, busy)
+        elif stage.kind == "reduce" and not stage.step.record.get("fixed_reducers"):
+            shared = self._with_more_reducers(first, busy)
+        else:
+            shared = self._as_planned(first, allowed)
+        if allowed < workers and busy == allowed and not shared.advice:
+            shared = TimeShare(shared.seconds, "the step's concurrency", "Raise `concurrency`.")
+        # A slow call that the plan knows nothing of starts when its worker has done half a share, on average.
+        pieces = [
+            piece._replace(seconds=piece.seconds + is_late * max(self._work - piece.seconds, 0) / busy / 2)
+            for piece, is_late in self._pieces
+        ]
+        longest = max([shared, *pieces, *(own.at_the_rate(first) for own in self._calls if own.rate)])
+        # The fullest worker's time may be mostly that of one piece.
+        named = max((piece for piece in pieces if piece.seconds > longest.seconds * 2 / 3), default=longest)
+        waited = _HEARTBEAT + _DOUBLING * log2(busy / first) if busy > first and longest is shared else 0
+        return [
+            TimeShare(self._imports, name_of("start-up")),
+            TimeShare(self._setup, "the per_worker set-up"),
+            (longest if longest.advice else named)._replace(seconds=longest.seconds),
+            TimeShare(waited, "handing out the work"),
+        ]
+
+    def busy(self, workers: int) -> int:
+        """How many of so many workers would get some of the work."""
+        most = first = self._first_tasks(workers)
+        if self._stage.takeovers:
+            pieces = max(ceil(2 * (self._work - self._closing) / _SHORTEST_TAIL), len(self._stage.done))
+            most = max(first, min(pieces, self._units))
+        return min(workers, self._concurrency or workers, most)
+
+    def _spent(self, kind: str) -> float:
+        spent = (entry for task in self._stage.done for entry in task.spent.items())
+        return sum(seconds for activity, seconds in spent if activity.kind == kind)
+
+    def _indivisible(self) -> Iterator[tuple[TimeShare, bool]]:
+        """Each with whether it is slower than the plan can tell from its records."""
+        stage, step = self._stage, self._stage.step.record
+        hot = {key["key"] for key in step["hot_keys"]}
+        usual = max([self._work / self._units, *(own.each for own in self._calls)])
+        for task in stage.done:
+            for item in task.slowest:
+                is_hot = item["kind"] == "key" and item["name"] in hot
+                seconds = min(task.time_of(item), self._work)
+                if not (is_hot and stage.kind == "map"):  # More maps would each combine fewer of its values.
+                    reason = f"the {clipped(item['kind'])} {clipped(item['name'])}"
+                    is_late = stage.takeovers and seconds > 3 * usual and not (hot and stage.kind == "reduce")
+                    yield TimeShare(seconds, reason), is_late
+            if COMPRESSED.search(task.record.get("input", "")):
+                unpacking = sum(s for activity, s in task.spent.items() if activity.kind == "unpack")
+                yield TimeShare(unpacking, "unpacking one file"), False
+        for key in stage.whole_keys:
+            if key.is_timed or step["partitioner"] != "auto" or step.get("reducer") == "plain":
+                yield TimeShare(key.seconds, f"the key {clipped(key.hot['key'])}"), False
+
+    def _first_tasks(self, workers: int) -> int:
+        stage = self._stage
+        if stage.kind == "map":
+            size = sum(task.record.get("bytes_in", 0) for task in stage.done)
+            return max(len(stage.planned), min(workers, size // _SMALLEST_SPLIT))
+        if stage.step.record.get("fixed_reducers"):
+            return len(stage.planned)
+        return ceil(len(stage.planned) * workers / self._workers)
+
+    def _evenly(self, first: int, busy: int) -> TimeShare:
+        """The fullest worker's time, if the work starts as so many tasks and is then spread over these workers."""
+        rest = self._rest * ceil(self._units / busy) / self._units
+        rounds = self._scale * _together([(own, own.seconds(first, busy), own.each) for own in self._calls])
+        seconds = rest + rounds
+        slowest = max(self._calls, key=lambda own: own.worked, default=None)
+        if slowest and rounds > rest and slowest.rounds(first) <= busy:
+            advice = "Lower the batches' `size`, so that more workers get one." if slowest.size > 1 else ""
+            return TimeShare(seconds, f"the time of one {'batch' if slowest.size > 1 else 'call'}", advice)
+        if self._closing > self._work / 2 and busy < self._units:
+            advice = "Lower `split_size`: each map combines its own records, and no other worker can take that over."
+            return TimeShare(seconds, "combining and sorting in the maps", advice)
+        if busy >= self._units:
+            return TimeShare(
+                seconds, f"the time of one {'key' if self._stage.kind == 'reduce' else 'record'}"
+            )
+        return TimeShare(seconds, "handing out the work")
+
+    def _with_more_reducers(self, reducers: int, busy: int) -> TimeShare:
+        even = self._evenly(reducers, busy)
+        if self._stage.step.record["partitioner"] != "hash":
+            return even
+        longest = max((piece.seconds for piece, _ in self._pieces), default=0)
+        keys = max(sum(task.record["keys"] for task in self._stage.done), 1)
+        mean, each = keys / reducers, max(self._work - longest, 0) / keys
+        # Hashing leaves the fullest reducer about this many keys over the mean.
+        spread = sqrt(1.5 * mean * log(reducers))
+        fullest = max(self._work / busy + spread * each, longest + mean * each)
+        return even._replace(seconds=max(even.seconds, fullest))
+
+    def _as_planned(self, first: int, workers: int) -> TimeShare:
+        stage = self._stage
+        # These stages get more tasks on more workers, if they have one for each already.
+        grows = stage.kind in ("map", "plan") and stage.step.record["partitioner"] in ("auto", None)
+        if grows and first > len(stage.planned) >= self._workers > 1:
+            return self._evenly(first, min(first, workers))
+        ends = [0.0] * min(workers, len(stage.planned))
+        for own in stage.planned.values():
+            heapq.heapreplace(ends, ends[0] + total_seconds(own) * self._work / (stage.work or 1))
+        slowest = max(stage.done, key=lambda task: task.seconds)
+        return TimeShare(max(ends), slowest.title)
+
+
+class _Calls:
+    """One function's calls in a stage. A worker makes them in rounds, of one call for each thread."""
+
+    def __init__(self, by_task: Sequence[CallsRecord]) -> None:
+        self.threads, self.size, self.rate = by_task[0]["threads"], by_task[0]["size"], by_task[0]["rate"]
+        calls, self._records = (sum(own[count] for own in by_task) for count in ("calls", "records"))
+        self.each, self._mean = sum(own["seconds"] for own in by_task) / calls, self._records / calls
+        self.worked = self.each * sum(ceil(own["calls"] / self.threads) for own in by_task)
+        # A batch that was smaller than the others shows how much of a call's time is for each record.
+        records, seconds = min(tuple(own["smallest"]) for own in by_task)
+        slope = (self.each - seconds) / (self._mean - records) if records < 0.9 * self._mean else 0
+        self._per_record = min(max(slope, 0), self.each / self._mean)
+
+    def _calls_in(self, tasks: int) -> int:
+        """Of each of so many tasks, whose last batch is seldom full."""
+        return ceil(self._records / tasks / self.size)
+
+    def _call_seconds(self, records: float) -> float:
+        return self.each + self._per_record * (max(records, 1) - self._mean)
+
+    def rounds(self, tasks: int) -> int:
+        return min(tasks, self._records) * ceil(self._calls_in(tasks) / self.threads)
+
+    def seconds(self, tasks: int, workers: int) -> float:
+        """Of the fullest worker."""
+        records = self._records / tasks
+        each = self._call_seconds(records / self._calls_in(tasks))
+        return max(ceil(self.rounds(tasks) / workers) * each, self._call_seconds(min(records, self.size)))
+
+    def at_the_rate(self, tasks: int) -> TimeShare:
+        assert self.rate
+        calls = min(tasks * self._calls_in(tasks), self._records)
+        advice = "Raise `rate` if the service allows it, or call it for batches."
+        return TimeShare((calls - 1) / self.rate + self.each, "the rate", advice)
+
+
+def _together(times: Sequence[tuple[_Calls, float, float]]) -> float:
+    """The time of several functions in one task, given that of each by itself, and that of its last round.
+
+    Those on threads run side by side, so all but the slowest add only that round.
+    """
+    threaded = sorted((whole, last) for own, whole, last in times if own.threads > 1)
+    in_turn = sum(whole for own, whole, _ in times if own.threads == 1)
+    return in_turn + sum(whole for whole, _ in threaded[-1:]) + sum(last for _, last in threaded[:-1])
+
+
+def _closing_seconds(task: TaskMeasures) -> float:
+    """A map's time after its last record, when it has nothing left that could be taken over."""
+    read = [phase["end"] for phase in task.record["phases"] if phase["name"] != "sort"]
+    return max(task.end - max(read), 0) if task.kind == "map" and read else 0
