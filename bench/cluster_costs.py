@@ -1,4 +1,9 @@
-"""What a task, a fetch and a chunk cost on a cluster, and what that means for a far larger job."""
+"""What a task, a fetch and a chunk cost on a cluster, and what that means for a far larger job.
+
+Each map writes one run. With keys scattered through the input, every reducer visits every run: it fetches the index,
+then the chunks in its range, one of which the next reducer reads too. Before that, one planning task on each worker
+visits every run for its keys. Fetches are counted one after another, though a reducer makes several at once.
+"""
 
 import pickle
 import time
@@ -16,7 +21,7 @@ from minimr.plan.stages import Sizing
 from minimr.shuffle.runs import Index, SortedRun
 from minimr.task.budget import Budget
 
-CHUNK_ROWS = 2048
+CHUNK_ROWS = 6500  # Of the join's line items, at this `MEMORY`.
 INPUT_BYTES = 10**12
 WORKERS = 100
 MEMORY = 4 * 10**9
@@ -64,7 +69,9 @@ def _visit_cost(engine: minimr.Engine, rows: int, runs: int = 60, extra_reducers
 
     def reducing(reducers: int) -> tuple[float, float]:
         job = minimr.Job(input=minimr.records(range(runs)), map=emit, reduce=lambda key, values: None)
-        record = engine.run(job, split_size=1, reducers=reducers, partitioner="skd", takeover=False).record
+        record = engine.run(
+            job, split_size=1, reducers=reducers, partitioner="skd", takeover=False, kernels="arrow"
+        ).record
         tasks = [task for task in record["steps"][0]["tasks"] if task["kind"] == "reduce"]
         return sum(task["end"] - task["start"] for task in tasks), sum(task["cpu"] for task in tasks)
 
@@ -79,7 +86,7 @@ def _each(work: Any, items: int) -> float:
 def measure_costs(engine: minimr.Engine, hosts: Hosts) -> Costs:
     (small_seconds, small_cpu), (_, full_cpu) = _visit_cost(engine, 62), _visit_cost(engine, CHUNK_ROWS)
     index = pickle.dumps([(0, str(n), str(n + 1), n, n, (n, n), (n, n)) for n in range(500)])
-    runs = [SortedRun(n, Index((n, n), False, n, n), n, n, 1.0, False) for n in range(5000)]
+    runs = [SortedRun(n, Index((n, n), False, n, n), n, n, 1.0) for n in range(5000)]
     return Costs(
         *_task_costs(engine, hosts),
         fetch=small_seconds / 2,
