@@ -1,7 +1,7 @@
 """A job: its steps and settings, checked as far as is possible without reading its input."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain, count
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -111,65 +111,21 @@ class Job:
         numbered = (f"{operation} {number}" for number in count(len(self.steps) + 1))
         return next(name for name in chain([operation], numbered) if name not in taken)
 
-    def _problems(self, step: Step) -> list[tuple[str, str]]:
+    def _problems(self, step: Step) -> Iterator[tuple[str, str]]:
         """Keys that are each valid but do not go together: the one to blame, and the message."""
         earlier = [name for other in self.steps for name in (*(other.split or ()), str(other.name))]
-        taken = {*earlier, step.name or self._default_name(step)}.intersection(step.split or ())
-        calls = step.map or step.filter or step.map_batches
-        rules = [
-            (step.input and step.join, "join", "a step has `input` or `join`, not both."),
-            (not (step.input or step.join or earlier), "input", "the first step needs `input` or `join`."),
-            (step.name in earlier, "name", f"two steps are named {step.name!r}."),
-            *((True, *problem) for problem in grouping_problems(step.reduce, step.combine, step.sort_values)),
-            (
-                step.sort and not (step.reduce or step.join),
-                "sort",
-                "`sort` orders by key, so it needs `reduce` or `join`. To order records, use `order_by`.",
-            ),
-            (
-                step.group_by and not step.aggregate,
-                "group_by",
-                "`group_by` needs `aggregate`, such as {n: count}.",
-            ),
-            (step.aggregate and step.reduce, "aggregate", "a step has `reduce` or `aggregate`, not both."),
-            (step.aggregate and step.sort, "sort", "to order the dicts of `aggregate`, use `order_by`."),
-            *(
-                (getattr(step, key) and not calls, key, f"`{key}` needs a `map`, `filter` or `map_batches`.")
-                for key in CallKeys.__annotations__
-            ),
-            (step.retry_on and step.retry is None, "retry_on", "`retry_on` needs `retry`."),
-            (step.batch_size and not step.map_batches, "batch_size", "`batch_size` needs `map_batches`."),
-            (
-                step.batch_format and not step.map_batches,
-                "batch_format",
-                "`batch_format` needs `map_batches`.",
-            ),
-            (step.sort and step.order_by, "sort", "a step has `sort` or `order_by`, not both."),
-            (
-                step.shuffle and (step.sort or step.order_by),
-                "shuffle",
-                "`shuffle` would undo the step's order.",
-            ),
-            (
-                step.seed is not None and not (step.shuffle or step.split),
-                "seed",
-                "`seed` needs `shuffle` or `split`.",
-            ),
-            (taken, "split", f"a step is named {min(taken, default='')!r} too."),
-        ]
-        problems = [(key, message) for broken, key, message in rules if broken]
+        if step.input and step.join:
+            yield "join", "a step has `input` or `join`, not both."
+        if not (step.input or step.join or earlier):
+            yield "input", "the first step needs `input` or `join`."
+        if step.name in earlier:
+            yield "name", f"two steps are named {step.name!r}."
+        yield from _clashing_keys(step)
+        for name in sorted({*earlier, step.name or self._default_name(step)}.intersection(step.split or ())):
+            yield "split", f"a step is named {name!r} too."
         for source in sources_of(step):
-            key, name = "join" if step.join else "input", step_read_by(source)
-            patterns = source.path.patterns
-            if len(patterns) > 1 and any(pattern.startswith(STEP_PREFIX) for pattern in patterns):
-                problems.append((key, "`step:NAME` is a source of its own, not one of a source's paths."))
-            elif name is not None and name not in earlier:
-                problems.append((key, f"no earlier step is named {name!r}.{suggestion(name, earlier)}"))
-            reading = [key for key in _FILE_KEYS if getattr(source, key)]
-            if reading and (name is not None or source.path.records is not None):
-                problem = f"`{reading[0]}` is for files; these records are Python objects already."
-                problems.append((key, problem))
-        return problems
+            for problem in _source_problems(source, earlier):
+                yield "join" if step.join else "input", problem
 
     def logical_plan(self) -> "LogicalPlan":
         # Imported only now, when the workers are starting.
@@ -189,3 +145,43 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<minimr.Job {self.name!r}: {', '.join(str(step.name) for step in self.steps)}>"
+
+
+def _clashing_keys(step: Step) -> Iterator[tuple[str, str]]:
+    yield from grouping_problems(step.reduce, step.combine, step.sort_values)
+    if step.sort and not (step.reduce or step.join):
+        yield (
+            "sort",
+            "`sort` orders by key, so it needs `reduce` or `join`. To order records, use `order_by`.",
+        )
+    if step.group_by and not step.aggregate:
+        yield "group_by", "`group_by` needs `aggregate`, such as {n: count}."
+    if step.aggregate and step.reduce:
+        yield "aggregate", "a step has `reduce` or `aggregate`, not both."
+    if step.aggregate and step.sort:
+        yield "sort", "to order the dicts of `aggregate`, use `order_by`."
+    for key in CallKeys.__annotations__:
+        if getattr(step, key) and not (step.map or step.filter or step.map_batches):
+            yield key, f"`{key}` needs a `map`, `filter` or `map_batches`."
+    if step.retry_on and step.retry is None:
+        yield "retry_on", "`retry_on` needs `retry`."
+    for key in ("batch_size", "batch_format"):
+        if getattr(step, key) and not step.map_batches:
+            yield key, f"`{key}` needs `map_batches`."
+    if step.sort and step.order_by:
+        yield "sort", "a step has `sort` or `order_by`, not both."
+    if step.shuffle and (step.sort or step.order_by):
+        yield "shuffle", "`shuffle` would undo the step's order."
+    if step.seed is not None and not (step.shuffle or step.split):
+        yield "seed", "`seed` needs `shuffle` or `split`."
+
+
+def _source_problems(source: SourceOptions, earlier: list[str]) -> Iterator[str]:
+    name, patterns = step_read_by(source), source.path.patterns
+    if len(patterns) > 1 and any(pattern.startswith(STEP_PREFIX) for pattern in patterns):
+        yield "`step:NAME` is a source of its own, not one of a source's paths."
+    if name is not None and name not in earlier:
+        yield f"no earlier step is named {name!r}.{suggestion(name, earlier)}"
+    for key in _FILE_KEYS:
+        if getattr(source, key) and (name is not None or source.path.records is not None):
+            yield f"`{key}` is for files; these records are Python objects already."

@@ -5,7 +5,6 @@ import pickle
 
 from minimr.backends.local import LocalBackend
 from minimr.backends.pool import ProcessPool
-from minimr.backends.questions import Question
 from minimr.backends.shipping.shipment import Shipment
 from minimr.errors import JobFailed
 from minimr.scheduler import protocol as m
@@ -68,7 +67,7 @@ class ProcessBackend(LocalBackend):
             self._pool.unread.popleft()  # Or the next job would fail on it too.
             raise
         match message:
-            case Question():
+            case m.Question():
                 self._pool.children[worker].send(self._shipment.answer(message))
                 return []
             case m.Ready(job) if job != self._job:

@@ -14,11 +14,10 @@ from typing import Any, NoReturn
 import minimr.ops.group  # Most jobs need these two, and the master is still planning while a worker starts.
 import minimr.ops.read  # noqa: F401
 from minimr.backends.connection import Connection
+from minimr.backends.environment import EnvironmentVariables
 from minimr.backends.executor import Executor
-from minimr.backends.numeric_threads import NumericThreads
-from minimr.backends.questions import Answer, Question
 from minimr.backends.shipping.local_code import LocalCode
-from minimr.backends.shipping.script_state import StateRestorer, worker_environment
+from minimr.backends.shipping.script_state import StateRestorer
 from minimr.data import shipping
 from minimr.data.blobs import Fetch, dumps
 from minimr.errors import JobFailed
@@ -79,7 +78,7 @@ class Worker:
         self._answers: dict[int, SimpleQueue[Any]] = {}  # Any number of threads may be waiting.
         self._has_worked = False
         self._collected_at = 0  # Resident bytes.
-        self._numeric_threads = NumericThreads(self.preset_threads)
+        self._variables = EnvironmentVariables(self.preset_threads)
         self._is_closing = False  # A `Close` waits in the inbox.
         self._busy = threading.Event()
         # It watches in every job, since what one leaves in a cache can serve a later one that keeps its work.
@@ -100,7 +99,7 @@ class Worker:
                 "Import your modules, and use their large variables, before the fork."
             )
         number, answer = self._expect_answer()
-        self.send(Question(number, subject))
+        self.send(m.Question(number, subject))
         return answer.get()
 
     def _expect_answer(self) -> tuple[int, SimpleQueue[Any]]:
@@ -120,47 +119,47 @@ class Worker:
         finally:
             self._relay.flush()
 
-    def _handle(self, message: Any) -> None:
-        if isinstance(message, m.Setup):
-            self._set_up(message)
-            self._has_worked = True
-        elif isinstance(message, m.Assign):
-            self._run(message)
-        elif isinstance(message, m.Close):
-            self._is_closing = False
-            closed = self._executor.close_objects() if self._executor else m.Closed()
-            self._relay.flush()
-            self.send(closed)
-        else:
-            if self._executor:  # An interrupted job has had no time to ask for this, and hears no failure.
-                self._executor.close_objects()
-            self._executor = None
-            # A full collection takes longer than many a short job, of which a loop may run hundreds.
-            if resident_bytes() > self._collected_at + _GROWTH_TO_COLLECT:
-                gc.collect()
-                self._collected_at = resident_bytes()
+    def _handle(self, message: m.Setup | m.Assign | m.Close | m.Rest) -> None:
+        match message:
+            case m.Setup():
+                self._set_up(message)
+                self._has_worked = True
+            case m.Assign():
+                self._run(message)
+            case m.Close():
+                self._is_closing = False
+                closed = self._executor.close_objects() if self._executor else m.Closed()
+                self._relay.flush()
+                self.send(closed)
+            case m.Rest():
+                if (
+                    self._executor
+                ):  # An interrupted job has had no time to ask for this, and hears no failure.
+                    self._executor.close_objects()
+                self._executor = None
+                # A full collection takes longer than many a short job, of which a loop may run hundreds.
+                if resident_bytes() > self._collected_at + _GROWTH_TO_COLLECT:
+                    gc.collect()
+                    self._collected_at = resident_bytes()
 
     def receive(self, message: Any) -> None:
-        """Called on the control thread."""
-        if isinstance(message, Answer):
-            if waiting := self._answers.pop(message.number, None):
-                waiting.put(message.value)
-            return
-        if isinstance(message, m.Close):
-            self._is_closing = True
-            if current := self._current:
-                current[0].tracker.wind_down()
-        if not isinstance(message, m.TrySplit):
-            self._inbox.put(message)
-            return
-        with self._sending:
-            current = self._current
-            ours = current is not None and current[0].attempt == message.attempt
-            self.send(
-                m.SplitOff(
-                    message.attempt, current[0].tracker.try_split(message.ways) if current and ours else None
-                )
-            )
+        """Called on the control thread, which does what cannot wait for the running task."""
+        match message:
+            case m.Answer(number, value):
+                if waiting := self._answers.pop(number, None):
+                    waiting.put(value)
+            case m.TrySplit(attempt, ways):
+                with self._sending:
+                    context = self._current and self._current[0]
+                    tail = context.tracker.try_split(ways) if context and context.attempt == attempt else None
+                    self.send(m.SplitOff(attempt, tail))
+            case m.Close():
+                self._is_closing = True
+                if current := self._current:
+                    current[0].tracker.wind_down()
+                self._inbox.put(message)
+            case _:
+                self._inbox.put(message)
 
     def _listen(self) -> None:
         try:
@@ -198,12 +197,7 @@ class Worker:
                 raise JobFailed(f"The scratch folder {setup.env.scratch} is gone.")
             self._relay.install()
             os.chdir(setup.folder)
-            self._numeric_threads.begin_job(setup.environment)
-            if os.environ != (environment := worker_environment(setup.environment)):
-                os.environ.clear()
-                os.environ.update(environment)
-                if hasattr(time, "tzset"):  # Without it, the script cannot change its time zone either.
-                    time.tzset()
+            self._variables.begin_job(setup.environment)
             self._code.refresh(list(setup.path), force=self._restorer.forget())
             state = pickle.loads(setup.functions)
             sys.argv[:] = state.argv
@@ -213,17 +207,15 @@ class Worker:
             outdated = self._watch.outdated(setup.env.options.earlier_uses)
             shipping.functions[:] = self._restorer.restore(state)
             self._code.note_imports()
-            self._executor = Executor(
-                setup.env._replace(fetch=self.fetch, book=self.ask), self._watch, self.send
-            )
+            env = setup.env._replace(fetch=self.fetch, book=self.ask)
+            self._executor = Executor(env, self._watch, self.send)
             self.send(m.Ready(setup.job, setup.env.host, outdated=outdated))
         except Exception as error:
             if self._restorer.refused and self._has_worked:
                 # An earlier job may have changed what is unlike the script's. This worker's replacement will tell.
                 sys.exit()
-            self.send(
-                m.Ready(setup.job, setup.env.host, failure_of(error, "while a worker loaded the job's code"))
-            )
+            failure = failure_of(error, "while a worker loaded the job's code")
+            self.send(m.Ready(setup.job, setup.env.host, failure))
 
     def _run(self, assign: m.Assign) -> None:
         assert self._executor is not None
@@ -231,7 +223,7 @@ class Worker:
         self._current = (context, ProgressEstimator(context.tracker))
         if self._is_closing:
             context.tracker.wind_down()
-        self._numeric_threads.share_among(assign.peers)
+        self._variables.share_among(assign.peers)
         # When a task commits depends on the clock, and a seeded script's numbers must not.
         if not self._executor.goes_on(assign):
             streams.begin_task(*assign.place, *assign.start)

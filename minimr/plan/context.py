@@ -80,9 +80,7 @@ class PlanContext:
         self.distribution = distribution
         self.input: Input | None = None  # For `Node.prepare` to set.
         self.made_from: Sequence[str] = ()  # Files from which an earlier job has made its records.
-        self.needed_objects: Sequence[
-            Any
-        ] = ()  # The user's, which workers must be sent beside the node's functions.
+        self.needed_objects: Sequence[Any] = ()  # The user's, to be sent beside the node's functions.
         self.outcome: Any = None  # What the node leaves for the end of the run.
         self.retained: tuple[int, ...] = ()  # The stages whose files that needs.
 

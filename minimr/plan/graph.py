@@ -23,13 +23,10 @@ class Graph:
         self.nodes = sorted(upstream(ends, lambda node: node.inputs_at(place)), key=lambda node: node.number)
         self.inputs = {node: node.inputs_at(place) for node in self.nodes}
         self.readers = Counter(source for inputs in self.inputs.values() for source in inputs)
-        self.wanted: dict[Node, Names] = {
-            node: frozenset() if self.readers[node] else None for node in self.nodes
-        }
+        self.read_whole = {node for node in self.nodes if not self.readers[node]}  # Others feed only limits.
+        self.wanted: dict[Node, Names] = dict.fromkeys(self.nodes, frozenset())
+        self.wanted.update(dict.fromkeys(self.read_whole))
         self.ids_wanted: set[Node] = set()
-        self.read_whole = {
-            node for node in self.nodes if not self.readers[node]
-        }  # The others feed only limits.
         self.tops: dict[Node, int] = {}  # Where its only reader is a limit, that one's count.
         for node in reversed(self.nodes):
             self._ask_of_inputs(node)

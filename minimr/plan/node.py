@@ -27,9 +27,7 @@ class Node:
     ('order_by b', ('a', 'b'), ['a', 'b'])
     """
 
-    streams = (
-        False  # Whether it gives each record's results, in order, without waiting for the end of its input.
-    )
+    streams = False  # Whether it gives each record's results in order, and before its input has ended.
     takes: int | None = None  # If set, it reads only so many records of its input.
     compares: Sequence[Field] = ()  # The fields of its input whose order decides its result.
     is_output = False  # Whether it has a use even if nothing reads it.

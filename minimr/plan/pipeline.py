@@ -72,10 +72,7 @@ class Records(NamedTuple):
     step: int = 0  # The last that has worked on them.
     tables: Sequence[tuple[str, tuple[str, ...]]] = ()  # If the files differ in their columns: each one's.
     stored: Sequence[IntermediateData] | None = None  # Set if the pipelines do nothing but read this.
-    is_known: bool = (
-        False  # Whether they have all been seen, so that `columns` is None only if they are no dicts.
-    )
-
+    is_known: bool = False  # Whether all have been seen, so that `columns` is None only if they are no dicts.
     # The columns that `types` names, for records such as JSON's whose other columns only reading can tell.
     stated: Schema | None = None
 

@@ -10,12 +10,11 @@ from typing import NamedTuple, cast
 
 from minimr.data.blobs import dumps
 from minimr.data.shipping import Shared
-from minimr.errors import JobFailed
 from minimr.keys import Key, rank
 from minimr.plan.context import PlanContext
 from minimr.plan.pipeline import Pipeline, SourceSpec
 from minimr.plan.settings import Distribution
-from minimr.plan.stages import Done, Planning, TaskSpec
+from minimr.plan.stages import Done, Planning, TaskSpec, planning_failure
 from minimr.plugins import (
     PAST_KEY,
     Cut,
@@ -32,7 +31,6 @@ from minimr.shuffle.key_statistics import KeyStatisticsTask, MapOutput, PlanTask
 from minimr.shuffle.reader import KeyRange
 from minimr.shuffle.runs import Routing, SortedRun
 from minimr.task.context import TaskResult
-from minimr.task.failures import failure_of
 from minimr.task.task import Source
 
 Sides = Sequence[Sequence[SortedRun]]
@@ -87,11 +85,8 @@ class Shuffle:
         hot_keys: Callable[[Done], list[HotKey]],
     ) -> Pipeline:
         """The reducers, given a source for each one's share. `hot_keys` is asked once they have run."""
-        notes, weights, workers = (
-            self.context.notes,
-            shares.weights or repeat(1),
-            shares.workers or repeat(None),
-        )
+        notes = self.context.notes
+        weights, workers = shares.weights or repeat(1), shares.workers or repeat(None)
         specs = [
             SourceSpec(source, weight, prefers=worker)
             for source, weight, worker in zip(sources, weights, workers)
@@ -223,14 +218,10 @@ def _stride(runs: Sequence[SortedRun], grain: float) -> int | None:
 
 @contextmanager
 def _partitioner_errors() -> Iterator[None]:
-    """Words a fault of a plugin that runs in the master as that of one that runs in a worker."""
     try:
         yield
     except Exception as error:
-        failure = failure_of(error, "in the partitioner")
-        failed = JobFailed(failure.message)
-        failed.traceback = failure.traceback
-        raise failed from error
+        raise planning_failure(error, "in the partitioner") from error
 
 
 def _stages(maps: Sequence[Done]) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from minimr.shuffle.runs import SortedRun
 from minimr.task.bad_records import FunctionName
 from minimr.task.budget import Budget
 from minimr.task.context import Task, TaskResult
+from minimr.task.failures import failure_of
 
 T = TypeVar("T")
 
@@ -25,6 +26,14 @@ class Replan(JobFailed):
     def __init__(self, **changes: Any) -> None:
         super().__init__("The job must be planned again.")
         self.changes = changes
+
+
+def planning_failure(error: Exception, where: str) -> JobFailed:
+    """Words the fault of a plugin that runs in the master as that of one that runs in a worker."""
+    failure = failure_of(error, where)
+    failed = JobFailed(failure.message)
+    failed.traceback = failure.traceback
+    return failed
 
 
 class TaskSpec(NamedTuple):
@@ -100,9 +109,7 @@ class Sizing(NamedTuple):
     workers: int
     budget: Budget
     split_size: int | None
-    apart: bool = (
-        False  # Whether the tasks for one file must not depend on the other files or on the workers.
-    )
+    apart: bool = False  # Whether one file's tasks must not depend on the other files or on the workers.
 
     def split_for(self, size: int) -> int:
         if self.apart:

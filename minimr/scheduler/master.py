@@ -13,7 +13,7 @@ from minimr.config.spec import Settings
 from minimr.data.blobs import DataLost, Unpicklable
 from minimr.errors import InvalidJob, JobFailed, MinimrError
 from minimr.ops.write import OutputSink
-from minimr.plan.stages import Done, Planning, Stage
+from minimr.plan.stages import Done, Planning, Stage, planning_failure
 from minimr.scheduler import events as ev
 from minimr.scheduler import protocol as m
 from minimr.scheduler.crashes import DEATHS_TO_FIND, CrashTracker
@@ -25,7 +25,7 @@ from minimr.scheduler.recorder import Recorder
 from minimr.scheduler.relay import replay_log, replay_warning
 from minimr.scheduler.scheduler import Scheduler, TaskSpan
 from minimr.task.context import CACHED
-from minimr.task.failures import Failure, failure_of, unwrapped
+from minimr.task.failures import Failure, unwrapped
 from minimr.task.user_context import any_can_close
 
 T = TypeVar("T")
@@ -59,11 +59,7 @@ class PlanCursor(Generic[T]):
         except (MinimrError, DataLost):
             raise
         except Exception as error:
-            # A partitioner plugin plans here, in the master.
-            failure = failure_of(error)
-            failed = JobFailed(f"{failure.message}\n  while the job's next tasks were planned")
-            failed.traceback = failure.traceback
-            raise failed from error
+            raise planning_failure(error, "while the job's next tasks were planned") from error
         self._planning = planning
         self.stages.append(stage)
         return stage

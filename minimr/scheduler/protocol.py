@@ -143,6 +143,18 @@ class Failed(NamedTuple):
     unclosed: bool = False
 
 
+class Question(NamedTuple):
+    """From a worker to its back end, which the master does not hear. The worker waits for the `Answer`."""
+
+    number: int
+    subject: Any
+
+
+class Answer(NamedTuple):
+    number: int  # The question's.
+    value: Any
+
+
 class Printed(NamedTuple):
     text: str
     stream: str  # stdout or stderr

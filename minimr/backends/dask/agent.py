@@ -21,12 +21,11 @@ import minimr.version
 from minimr.backends.child import Child, Interpreter
 from minimr.backends.dask import worker as w
 from minimr.backends.dask.nodes import Offer, own_offer
-from minimr.backends.questions import Answer
 from minimr.data.blobs import Blob, Location, read_local
 from minimr.errors import MinimrError
 from minimr.io.fs.durable import link_or_copy
 from minimr.io.fs.scratch import Scratch
-from minimr.scheduler.protocol import Died, Rest, Setup, Started
+from minimr.scheduler.protocol import Answer, Died, Rest, Setup, Started
 from minimr.task.context import TaskOptions, WorkerEnvironment
 from minimr.util.machine import default_memory
 

@@ -18,12 +18,11 @@ from minimr.backends.dask.link import Host, Link
 from minimr.backends.dask.modules import Library
 from minimr.backends.dask.nodes import deal_nodes
 from minimr.backends.dask.worker import Overdue, read_in_pieces
-from minimr.backends.questions import Answer, Question
 from minimr.backends.shipping.shipment import Shipment
 from minimr.data.blobs import Blob, Location
 from minimr.errors import InvalidJob, JobFailed
 from minimr.scheduler import protocol as m
-from minimr.scheduler.protocol import News
+from minimr.scheduler.protocol import Answer, News, Question
 
 _MOST_HEARTBEATS_A_SECOND = 250  # From all workers together, since each passes through the scheduler.
 _REVIEW_SECONDS = 0.05

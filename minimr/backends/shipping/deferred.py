@@ -4,6 +4,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+_BUILT_INS = setattr, delattr, repr, str, bytes, format, hash, bool, int, float, len, iter, next, reversed
+_OPERATORS = "getitem", "setitem", "delitem", "contains", "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert"
+_ARITHMETIC = "add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
+
 
 class Deferred:
     """Whatever is done to it is done to what `load` gives, which also puts that in the variable."""
@@ -29,39 +33,11 @@ def _forward(name: str, operation: Callable[..., Any]) -> None:
 
 def _forward_all() -> None:
     """Python looks for special methods in the class, so `__getattribute__` alone would miss them."""
-    for function in (
-        setattr,
-        delattr,
-        repr,
-        str,
-        bytes,
-        format,
-        hash,
-        bool,
-        int,
-        float,
-        len,
-        iter,
-        next,
-        reversed,
-    ):
+    for function in _BUILT_INS:
         _forward(function.__name__, function)
-    for name in (
-        "getitem",
-        "setitem",
-        "delitem",
-        "contains",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "neg",
-        "invert",
-    ):
+    for name in _OPERATORS:
         _forward(name, getattr(operator, name))
-    for name in ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+    for name in _ARITHMETIC:
         operation = getattr(operator, f"__{name}__")
         _forward(name, operation)
         _forward(f"r{name}", lambda value, other, operation=operation: operation(other, value))

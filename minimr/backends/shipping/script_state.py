@@ -4,7 +4,7 @@ import decimal
 import locale
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from importlib.machinery import ModuleSpec
@@ -12,7 +12,6 @@ from itertools import count
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from minimr.backends.questions import StateRequest
 from minimr.config.project import local_modules
 from minimr.data import shipping
 from minimr.errors import InvalidJob
@@ -23,26 +22,16 @@ if TYPE_CHECKING:
     from minimr.backends.shipping.module_state import WorkerModules
     from minimr.backends.shipping.pickling import Inspector
 
-THREAD_COUNTS = (
-    "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS",
-    "NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS",
-)  # fmt: skip
-_LOCALE_CATEGORIES = (
-    locale.LC_CTYPE,
-    locale.LC_COLLATE,
-    locale.LC_TIME,
-    locale.LC_MONETARY,
-    locale.LC_NUMERIC,
-)
+_LOCALE_CATEGORIES = locale.LC_CTYPE, locale.LC_COLLATE, locale.LC_TIME, locale.LC_MONETARY, locale.LC_NUMERIC
 _jobs = count()
 
 
-def worker_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """There is a worker for each core already, so numeric libraries get one thread unless the user says otherwise."""
-    wanted = next((environment[name] for name in THREAD_COUNTS[:3] if name in environment), "1")
-    threads = dict.fromkeys(THREAD_COUNTS[:5], wanted) | dict.fromkeys(THREAD_COUNTS[5:], "1")
-    # Arrow's own allocator holds on to freed memory, which would take a worker past its budget.
-    return threads | {"ARROW_DEFAULT_MEMORY_POOL": "system"} | dict(environment)
+class StateRequest(NamedTuple):
+    """The subject of a worker's `Question`: the call of a method of the master's `ScriptModules`."""
+
+    job: int
+    method: str
+    arguments: tuple[Any, ...]
 
 
 class ScriptState(NamedTuple):

@@ -6,12 +6,11 @@ import sys
 from functools import cached_property
 from typing import Any
 
-from minimr.backends.questions import Answer, Question, StateRequest
 from minimr.backends.shipping.pickling import Inspector, refusal
-from minimr.backends.shipping.script_state import ScriptState
+from minimr.backends.shipping.script_state import ScriptState, StateRequest
 from minimr.data.shipping import Shared, ship, with_lists
 from minimr.errors import JobFailed
-from minimr.scheduler.protocol import Assign, Launch, ToWorker
+from minimr.scheduler.protocol import Answer, Assign, Launch, Question, ToWorker
 from minimr.task.pacing import RateRequest, RateSchedule
 
 
