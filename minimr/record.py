@@ -141,6 +141,7 @@ class StepRecord(_Step, total=False):
     records_out: int
     batch_size: int  # Of its `map_batches`.
     fused: bool  # Some of the step's work ran inside another step's tasks.
+    fused_with: list[int]  # The other steps whose work ran inside its tasks.
     place: str  # Of the lambda that it is named after, such as job.py:12.
     # By map, reduce or sort: the records that its reused tasks had read, and those of all its finished tasks.
     reused: dict[str, tuple[int, int]]

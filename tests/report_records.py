@@ -59,7 +59,10 @@ def hostile(state="succeeded"):
     slow = {"kind": "key", "name": HOSTILE, "seconds": 0.9}
     made["steps"][0]["tasks"][2] |= {"activities": [[0, 1]], "slowest": [slow], "failed_on": HOSTILE}
     line = {"function": HOSTILE, "file": HOSTILE, "line": 1, "source": HOSTILE, "seconds": 1}
-    made["steps"].append(made["steps"][0] | {"tasks": [], "fused": True})
+    made["steps"].append(
+        made["steps"][0]
+        | {"tasks": [], "fused": True, "place": HOSTILE, "reused": {HOSTILE: [1, 2], "map": [0, 2]}}
+    )
     note = dict.fromkeys(("file", "cause", "text", "step", "traceback"), HOSTILE)
     return made | {
         "activities": [{"kind": "function", "step": 0, "name": HOSTILE, "role": HOSTILE, "lines": [line]}],
@@ -67,6 +70,7 @@ def hostile(state="succeeded"):
         "state": state,
         "name": HOSTILE,
         "error": HOSTILE,
+        "resume": f"{HOSTILE}: {HOSTILE}",
         "counters": {HOSTILE: 1},
         "bad_records": 1,
         "bad_record_samples": [note | {"line": 1}],

@@ -15,6 +15,7 @@ from minimr.api.job import Job
 from minimr.cli import demo_tables as tables
 from minimr.cli.compare import PARTITIONERS, Variant, compare
 from minimr.errors import InvalidJob
+from minimr.report.loading import find_record
 from minimr.report.rendering import write_report
 from minimr.report.text import show, text
 from minimr.report.words import columns_of, counted
@@ -47,7 +48,8 @@ def execute(arguments: argparse.Namespace) -> None:
         comparison = compare(job, {}, variants, lambda variant, _: folder.writing(str(variant)))
         comparison.check()
         with folder.writing(_PAGE) as page:
-            write_report(comparison.verdicts, str(page))
+            records = [find_record(str(folder.path / name)) for name in PARTITIONERS]
+            write_report(comparison.verdicts, str(page), records=records)
     except OSError as error:
         raise InvalidJob(
             f"The demo cannot use {error.filename or arguments.folder}: {error.strerror}."

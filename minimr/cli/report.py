@@ -36,7 +36,7 @@ def execute(arguments: argparse.Namespace) -> None:
         raise InvalidJob("A forecast needs a run that has succeeded.")
     if arguments.output and arguments.output != "-":
         check_target(arguments.output, [*records, *arguments.runs])
-        write_report(verdicts, arguments.output, arguments.format, records, workers)
+        write_report(verdicts, arguments.output, arguments.format, records, workers, records)
     elif arguments.format in (None, "text"):
         show(text(verdicts, columns_of(sys.stdout), workers), sys.stdout)
     else:

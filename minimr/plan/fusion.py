@@ -139,6 +139,7 @@ class StageBuilder:
         for member, (_, pipeline, sink) in members.items():
             for other in {step, *(self._step_numbers[own.step] for own in pipeline.operators)} - {owner}:
                 self._notes[other]["fused"] = True
+                self._notes[owner]["fused_with"] = sorted({other, *self._notes[owner].get("fused_with", ())})
             for number, spec in enumerate(pipeline.sources):
                 task = FusedTask(
                     spec.source, pipeline.operators, sink, self._notes[step]["name"], self._exact_names

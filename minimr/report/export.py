@@ -38,6 +38,7 @@ def findings_of(verdict: Verdict, workers: int | None = None) -> Json:
     found: Json = {
         "label": verdict.label,
         "state": run["state"],
+        "resumed": verdict.is_resumed,
         "seconds": run["seconds"],
         "headline": finding.headline,
         "detail": finding.detail,
@@ -64,6 +65,9 @@ def findings_of(verdict: Verdict, workers: int | None = None) -> Json:
                 "seconds": _floor(sum(verdict.step_seconds(step.number).values())),
                 "records_in": step.record.get("records_in"),
                 "records_out": step.record.get("records_out"),
+                "reused": {
+                    part: own / whole for part, (own, whole) in step.record.get("reused", {}).items() if whole
+                },
             }
             for step in verdict.measures.steps
         ],

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from minimr.record import KIND_OF_PHASE, HotKey, Phase, RunRecord, SlowItem, StepRecord, TaskRecord
 from minimr.report.words import clipped, is_unnamed, step_names
 
-# A failed run names reducers that never started. They get a row each, unless they would swamp the rest.
-_MOST_UNSTARTED = 64
 _FAN_OUT, _MANY_ROWS = 5, 10_000
 # With this much memory, a map's spill is a sort that it had to do in any case, and more would not save it.
 _AMPLE_MEMORY = 100_000_000
@@ -98,8 +96,6 @@ class StepMeasures:
         for task in self.tasks:
             if task.kind == "reduce":
                 attempts.setdefault(task.index, []).append(task)
-        if attempts and record.get("reducers", 0) <= len(attempts) + _MOST_UNSTARTED:
-            attempts = {index: [] for index in range(record.get("reducers", 0))} | attempts
         self.reducers = [ReducerMeasures(index, attempts[index]) for index in sorted(attempts)]
         self.reduces = [task for reducer in self.reducers for task in reducer.done]
         self.records = sum(reducer.records_in for reducer in self.reducers)
@@ -108,9 +104,10 @@ class StepMeasures:
         self.mean_load = sum(loads) / max(len(loads), 1)
         self.mean_work = total_seconds(self.reduces) / max(len(loads), 1)
         self.fullest = max(self.reducers, key=lambda reducer: reducer.load, default=None)
-        # The fullest reducer's records in and out over the mean, and the same in time. All must have finished.
+        # The fullest reducer's records in and out over the mean, and the same in time.
         self.imbalance = self.time_imbalance = 0.0
-        if self.mean_load and len(loads) == len(self.reducers):
+        all_ran = len(loads) == len(self.reducers) >= record.get("reducers", 0)
+        if self.mean_load and all_ran and not record.get("reused", {}).get("reduce", (0, 0))[0]:
             self.imbalance = max(loads) / self.mean_load
             self.time_imbalance = max(r.work for r in self.reducers) / self.mean_work if self.mean_work else 1
 

@@ -12,12 +12,12 @@ from jinja2 import Environment, FileSystemBytecodeCache, FileSystemLoader, Stric
 from markupsafe import Markup, escape
 
 from minimr.io.fs.scratch import cache_folder
-from minimr.record import BAD_RECORDS_NAME, HotKey, StepRecord
-from minimr.report import words
-from minimr.report.measures import TaskMeasures, handling
-from minimr.report.text import places_of
+from minimr.record import BAD_RECORDS_NAME
+from minimr.report import tables, words
+from minimr.report.measures import TaskMeasures
+from minimr.report.text import place_of, places_of
 from minimr.report.timeline import OTHER_PHASE, PHASES, THEME, Lane, Section, by_reducer, by_worker
-from minimr.report.verdict import RUN_COLUMNS, STEP_COLUMNS, Verdict, conclusion
+from minimr.report.verdict import Verdict, conclusion
 from minimr.util.terminal import inert
 from minimr.util.units import format_size
 
@@ -32,18 +32,17 @@ _TICKS = 1_000_000  # Times are whole millionths of the longest run.
 def page(verdicts: Sequence[Verdict], workers: int | None = None) -> str:
     shared = {"verdicts": verdicts, "data": _Encoder(verdicts).json(), "workers": workers}
     if len(verdicts) > 1:
-        return render("comparison.html", **shared, conclusion=conclusion(verdicts), columns=RUN_COLUMNS)
+        return render("comparison.html", **shared, conclusion=conclusion(verdicts))
     verdict, run = verdicts[0], verdicts[0].run
     return render(
         "run.html",
         **shared,
         verdict=verdict,
         run=run,
-        step_columns=STEP_COLUMNS,
         chart=_forecast_chart(verdict, workers),
         error=_error_parts(run.get("error", "")),
         bad_records_path=places_of(run).get(BAD_RECORDS_NAME) if run.get("bad_records") else None,
-        handled=_handled,
+        place_of=place_of,
         local=[
             task.record["local"]
             for task in verdict.measures.tasks
@@ -69,7 +68,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals |= {"asset": _asset, "theme": THEME}
+    environment.globals |= {"asset": _asset, "theme": THEME, "tables": tables}
     environment.filters |= {"size": format_size, "code": _with_code, "basename": os.path.basename}
     for word in (words.clipped, words.counted, words.duration, words.number, words.percent):
         environment.filters[word.__name__] = word
@@ -121,21 +120,12 @@ def _error_parts(error: str) -> _Error:
     return _Error("\n".join(lines[:first]), place, traceback and f"Traceback {traceback}")
 
 
-def _handled(hot: HotKey, step: StepRecord) -> str:
-    return {
-        "cut": f"cut into {hot['pieces']} pieces",
-        "whole": "kept whole, as a plain reducer needs" if step.get("reducer") == "plain" else "kept whole",
-        "combined": "combined in the maps, so little was shuffled",
-        "copied": "copied to every worker",
-    }.get(handling(hot), words.clipped(handling(hot)))
-
-
 def _forecast_chart(verdict: Verdict, wanted: int | None) -> list[tuple[int, float]]:
-    """Workers and seconds."""
-    if not verdict.succeeded or (verdict.is_brief and not wanted):
+    """Workers and seconds: for the run's own number, and for the usual core counts above it."""
+    if not verdict.outlook(wanted):
         return []
     own = verdict.forecast.workers
-    counts = sorted({own * 2**power for power in range(6)} | {wanted or own})
+    counts = sorted({own, wanted or own, *(1 << own.bit_length() + power for power in range(5))})
     return [(count, verdict.forecast.seconds(count)) for count in counts]
 
 

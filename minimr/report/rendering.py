@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from typing import TextIO
+from urllib.parse import quote
 
 from minimr.errors import InvalidJob, suggestion
 from minimr.io.fs.permissions import readers_of, write_text
@@ -41,8 +42,17 @@ def write_report(
     format: str | None = None,
     sources: Sequence[str] = (),
     workers: int | None = None,
+    records: Sequence[str] = (),
 ) -> None:
-    """With no `format`, the extension decides. Nobody can read the report who cannot read the `sources`."""
+    """With no `format`, the extension decides. Nobody can read the report who cannot read the `sources`.
+
+    `records` are the paths of the runs' records. A comparison links to the reports that lie beside those.
+    """
+    for verdict, record in zip(verdicts, records):
+        if record.endswith("run.json") and os.path.isfile(
+            own := record.removesuffix("run.json") + "report.html"
+        ):
+            verdict.page = quote(os.fsencode(os.path.relpath(own, os.path.dirname(os.path.abspath(path)))))
     text = report(verdicts, format or _BY_EXTENSION.get(os.path.splitext(path)[1].lower(), "html"), workers)
     try:
         write_text(path, text, readers_of(sources, os.path.dirname(os.path.abspath(path))))

@@ -56,12 +56,11 @@ def svg(verdicts: Sequence[Verdict], workers: int | None = None) -> str:
             picture.paragraph(f"Also: {cause.headline}", 12, "soft")
     for verdict in verdicts:
         picture.run(verdict)
-        if workers and verdict.succeeded:
-            picture.paragraph(
-                f"{verdict.forecast.sentence(workers)} {verdict.forecast.assumptions}", 11, "soft"
-            )
-    picture.axis()
-    picture.legend()
+        if workers:
+            picture.paragraph(" ".join(verdict.outlook(workers)), 11, "soft")
+    if any(verdict.measures.tasks for verdict in verdicts):
+        picture.axis()
+        picture.legend()
     return picture.finish(headline)
 
 
@@ -89,6 +88,7 @@ class _Picture:
         self._y += 26
         self._text(verdict.label, _MARGIN, self._y, "ink", font_size=13, font_weight=600)
         figures = [f"{figure.name} {figure.value}" for figure in verdict.figures[:3]]
+        figures += ["resumed"] if verdict.is_resumed else []
         if cut := verdict.measures.cut_key:
             figures.append(f"key {clipped(cut['key'], 16)} cut into {cut['pieces']} pieces")
         self._text(" · ".join(figures), max(_LEFT, _MARGIN + 8 * len(verdict.label) + 12), self._y, "soft")
@@ -97,8 +97,8 @@ class _Picture:
         self._y += 7
         for section in sections:
             if len(sections) > 1 or not self._compared:
-                self._text(section.title, _MARGIN, self._y + 13, "soft")
-                self._y += 19
+                self.paragraph(section.title, 11, "soft")
+                self._y += 6
             for lane in folded(section, _MOST_REDUCERS, verdict.marked.culprit):
                 self._lane(lane, section, verdict)
 

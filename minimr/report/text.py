@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
 from minimr.io.read.run_records import own_sidecars, sidecars_of
-from minimr.record import BAD_RECORDS_NAME, RECORD_NAME, REPORT_NAME, SIDECARS, RunRecord
-from minimr.report.measures import handling
+from minimr.record import BAD_RECORDS_NAME, RECORD_NAME, REPORT_NAME, SIDECARS, BadRecordNote, RunRecord
+from minimr.report import tables
 from minimr.report.timeline import Lane, by_reducer, folded
-from minimr.report.verdict import RUN_COLUMNS, STEP_COLUMNS, Verdict, conclusion
-from minimr.report.words import clipped, counted, duration, number, percent
+from minimr.report.verdict import Verdict, conclusion
+from minimr.report.words import clipped, counted, duration, percent
 from minimr.util.terminal import inert, table
 
 _SUMMARY_REDUCERS = 32
@@ -23,29 +23,33 @@ def summary(verdict: Verdict, width: int = 100) -> str:
     """What `minimr run` ends with."""
     return _joined(
         _verdict(verdict, width),
-        _steps(verdict),
-        () if verdict.is_brief else _shares(verdict, 4),
+        _table(tables.steps(verdict)) if len(verdict.run["steps"]) > 1 else (),
+        _table(tables.reuse(verdict)),
+        () if verdict.is_brief else _table(tables.shares(verdict, 4)),
         _timeline(verdict, verdict.measures.seconds, width, _SUMMARY_REDUCERS),
-        _titled("Earlier work", verdict.reuse),
-        _counts(verdict.run, _SUMMARY_COUNTERS),
+        _table(tables.counters(verdict.run, _SUMMARY_COUNTERS)),
+        _bad_records(verdict),
         _places(verdict.run),
     )
 
 
 def text(verdicts: Sequence[Verdict], width: int = 100, workers: int | None = None) -> str:
+    hot_keys = _table(tables.hot_keys(verdicts))
     if len(verdicts) > 1:
-        return _joined(_timelines(verdicts, width), _runs(verdicts, width, workers))
+        return _joined(_timelines(verdicts, width), hot_keys, [""], _runs(verdicts, width, workers)).lstrip()
     verdict, run = verdicts[0], verdicts[0].run
     return _joined(
         _verdict(verdict, width),
-        _titled("Forecast", _forecast(verdict, workers, width - 2)),
-        _steps(verdict),
-        _shares(verdict, 20),
-        _profile(verdict),
+        _titled("Forecast", _wrapped(" ".join(verdict.outlook(workers)), width - 2)),
+        _table(tables.steps(verdict)),
+        _table(tables.reuse(verdict)),
+        _table(tables.shares(verdict, 20)),
+        _table(tables.lines(verdict)),
+        _table(tables.slowest(verdict)),
         _timeline(verdict, verdict.measures.seconds, width, _REPORT_REDUCERS),
-        _hot_keys(run),
-        _titled("Earlier work", verdict.reuse),
-        _counts(run, len(run["counters"])),
+        hot_keys,
+        _table(tables.counters(run, len(run["counters"]))),
+        _bad_records(verdict),
     )
 
 
@@ -72,20 +76,24 @@ def _titled(title: str, lines: Sequence[str]) -> list[str]:
     return ["", title, *(f"  {line}" for line in lines)] if lines else []
 
 
+def _table(shown: tables.Table) -> list[str]:
+    styles = shown.columns
+    most = {heading: 80 if style == "code" else 300 for heading, style in styles.items()}
+    rows = [[clipped(row.get(heading, ""), most[heading]) for heading in styles] for row in shown.rows]
+    aligned = "".join(">" if style == "number" else "<" for style in styles.values())
+    lines = [*table([list(styles), *rows], aligned), *filter(None, [shown.note])] if rows else []
+    return _titled(shown.title, lines) if shown.title else lines
+
+
 def _timelines(verdicts: Sequence[Verdict], width: int) -> Iterator[str]:
     seconds = max(verdict.measures.seconds for verdict in verdicts)
     for verdict in verdicts:
-        yield from _wrapped(f"{verdict.label}: {verdict.finding.headline}", width)
-        yield from [*list(_timeline(verdict, seconds, width, _SUMMARY_REDUCERS))[1:], ""]
+        yield from ["", *_wrapped(f"{verdict.label}: {verdict.finding.headline}", width)]
+        yield from list(_timeline(verdict, seconds, width, _SUMMARY_REDUCERS))[1:]
 
 
 def _runs(verdicts: Sequence[Verdict], width: int, workers: int | None) -> Iterator[str]:
-    rows = [list(RUN_COLUMNS), *(verdict.row for verdict in verdicts)]
-    if workers:
-        rows[0].append(f"forecast on {workers}")
-        for row, verdict in zip(rows[1:], verdicts):
-            row.append(duration(verdict.forecast.seconds(workers)) if verdict.succeeded else "-")
-    yield from table(rows, "<>>>>>>>")
+    yield from _table(tables.runs(verdicts, workers))
     if len(verdicts) > 1:
         yield from ["", *_wrapped(" ".join(conclusion(verdicts)), width)]
 
@@ -93,55 +101,23 @@ def _runs(verdicts: Sequence[Verdict], width: int, workers: int | None) -> Itera
 def _verdict(verdict: Verdict, width: int) -> Iterator[str]:
     run, measures, finding = verdict.run, verdict.measures, verdict.finding
     figures = "".join(f", {figure.name} {figure.value}" for figure in verdict.figures[2:4])
-    skipped = f", {counted(run['bad_records'], 'record')} skipped" if run.get("bad_records") else ""
-    yield (
-        f"{verdict.label} {clipped(run['state'])} in {duration(run['seconds'])}{skipped}: "
-        f"{counted(len(measures.workers), 'worker')} {percent(measures.busy)} busy{figures}"
+    busy = (
+        f": {counted(len(measures.workers), 'worker')} {percent(measures.busy)} busy"
+        if measures.tasks
+        else ""
     )
+    skipped = f", {counted(run['bad_records'], 'record')} skipped" if run.get("bad_records") else ""
+    state = ("resumed and " if verdict.is_resumed else "") + clipped(run["state"])
+    yield f"{verdict.label} {state} in {duration(run['seconds'])}{skipped}{busy}{figures}"
     for paragraph in (finding.headline, finding.detail, verdict.balance):
         yield from _wrapped(paragraph, width)
     yield from (f"  {line}" for line in run["error"].split("\n")) if "error" in run else ()
     if finding.advice:
         yield from _wrapped(f"Try: {finding.advice}", width)
+    if "resume" in run:
+        yield run["resume"]
     for cause in verdict.also:
         yield from _wrapped(f"Also: {cause.headline} {cause.detail if cause.culprit else ''}", width)
-
-
-def _forecast(verdict: Verdict, workers: int | None, width: int) -> list[str]:
-    if not verdict.succeeded or (verdict.is_brief and not workers):
-        return []
-    forecast = verdict.forecast
-    return _wrapped(f"{forecast.sentence(workers or 4 * forecast.workers)} {forecast.assumptions}", width)
-
-
-def _steps(verdict: Verdict) -> list[str]:
-    if len(verdict.run["steps"]) < 2:
-        return []
-    return _titled("Steps", table([STEP_COLUMNS, *verdict.step_rows], "<>>><"))
-
-
-def _shares(verdict: Verdict, most: int) -> list[str]:
-    whole = verdict.measures.seconds
-    shown = [(share.name, share.seconds) for share in verdict.shares[:most] if share.seconds >= 0.005 * whole]
-    if (rest := whole - sum(seconds for _, seconds in shown)) >= 0.005 * whole:
-        shown.append(("the rest", rest))
-    return _titled("Wall time", table([(duration(s), percent(s, whole), name) for name, s in shown], ">><"))
-
-
-def _profile(verdict: Verdict) -> list[str]:
-    lines = [
-        (
-            duration(line.seconds),
-            f"{clipped(os.path.basename(line.file))}:{line.line}",
-            clipped(line.function),
-            clipped(line.source, 80),
-        )
-        for line in verdict.lines[:10]
-    ]
-    items = [
-        (duration(i["seconds"]), clipped(i["kind"]), clipped(i["name"], 120)) for i in verdict.slowest[:5]
-    ]
-    return [*_titled("Your code", table(lines, "><<<")), *_titled("Slowest calls", table(items, "><<"))]
 
 
 def _timeline(verdict: Verdict, seconds: float, width: int, most: int) -> Iterator[str]:
@@ -150,7 +126,7 @@ def _timeline(verdict: Verdict, seconds: float, width: int, most: int) -> Iterat
     indent = max((len(lane.label) for _, lanes in sections for lane in lanes), default=0)
     cells = max(min(width - indent - 40, 60), 16)
     for section, lanes in sections:
-        yield from ("", section.title)
+        yield from ("", *_wrapped(section.title, width))
         for lane in lanes:
             fullest = " fullest" if lane.reducer and lane.reducer is section.fullest else ""
             yield f"  {lane.label:<{indent}} {_bar(lane, seconds, cells)} {_remark(lane)}{fullest}"
@@ -175,40 +151,30 @@ def _remark(lane: Lane) -> str:
     if reducer is None:
         return f"{counted(len(lane.tasks), 'task'):>10}"
     if not reducer.done:
-        return "unfinished" if reducer.attempts else "not run"
+        return "unfinished"
     shared = len(lane.tasks) > len(reducer.attempts)
     records = counted(reducer.records_in, "record")
     return f"{duration(reducer.seconds):>10} {records:>17}{' at most' if shared else ''}"
 
 
-def _hot_keys(run: RunRecord) -> Iterator[str]:
-    for step in run["steps"]:
-        rows = [
-            (
-                clipped(hot["key"]),
-                counted(hot["records"], "record"),
-                clipped(handling(hot)) + (f" into {hot['pieces']} pieces" if hot["pieces"] > 1 else ""),
-            )
-            for hot in step["hot_keys"]
-        ]
-        yield from _titled(f"Hot keys of {clipped(step['name'])}", table(rows, "<><"))
-
-
-def _counts(run: RunRecord, most: int) -> Iterator[str]:
-    counters = [(clipped(name, 60), number(value)) for name, value in list(run["counters"].items())[:most]]
-    yield from _titled("Counters", table(counters, "<>"))
-    if len(run["counters"]) > most:
-        yield f"  and {len(run['counters']) - most:,} more, in the run record"
+def _bad_records(verdict: Verdict) -> Iterator[str]:
+    run = verdict.run
     if run.get("bad_records"):
         yield from ("", f"Skipped {counted(run['bad_records'], 'bad record')}")
         for note in run.get("bad_record_samples", [])[:3]:
-            place = [
-                clipped(note["file"], 80),
-                f"line {note['line']}" if note["line"] else "",
-                f"step {clipped(note['step'])}" if "step" in note else "",
-            ]
             cause = clipped(note["cause"].partition("\n")[0], 120)
-            yield f"  {', '.join(filter(None, place))}: {cause}"
+            yield f"  {place_of(note, verdict)}: {cause}"
+
+
+def place_of(note: BadRecordNote, verdict: Verdict) -> str:
+    """Where a bad record came from, and which step failed on it."""
+    names = {step.record["name"]: step.name for step in verdict.measures.steps}
+    place = [
+        clipped(note["file"], 80),
+        f"line {note['line']}" if note["line"] else "",
+        f"step {clipped(names.get(note['step'], note['step']), 70)}" if "step" in note else "",
+    ]
+    return ", ".join(filter(None, place))
 
 
 def places_of(run: RunRecord) -> dict[str, str]:

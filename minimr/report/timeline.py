@@ -97,12 +97,20 @@ def _title_of(step: StepMeasures, run: Measures) -> str:
         how = f"{clipped(record.get('copied', 'one'))} side copied to every worker, no reducers"
     elif record["partitioner"]:
         reducers = f", {counted(record['reducers'], 'reducer')}" if "reducers" in record else ""
+        if len(step.reducers) < record.get("reducers", 0):
+            reducers += f", of which {len(step.reducers) or 'none'} ran"
+            reducers += (
+                " and the others were reused"
+                if run.run["state"] == "succeeded" and run.run.get("reuse")
+                else ""
+            )
         how = f"{clipped(record['partitioner'])} partitioner{reducers}"
     else:
         how = "sorted" if any(task.kind == "sort" for task in step.tasks) else "no reducers"
     called = {found.step for task in step.tasks for found in task.spent if found.kind == "function"}
-    fused = [other.title for other in run.steps if other is not step and other.number in called]
-    title = capital(step.title) + (f", fused with {', '.join(fused[:3])}" if fused else "")
+    called.update(record.get("fused_with", ()))  # Older records do not say.
+    fused = [clipped(other.name, 70) for other in run.steps if other is not step and other.number in called]
+    title = capital(step.title) + (f", fused with {', '.join(fused)}" if fused else "")
     return f"{title if len(run.steps) > 1 else 'Tasks'}: {how}"
 
 

@@ -1,5 +1,6 @@
 """What a run comes to, with the one change most likely to help; and what several come to, side by side."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -10,11 +11,8 @@ from minimr.report.diagnosis import FEW_RECORDS, SKEWED, Cause, Diagnosis, again
 from minimr.report.forecast import Forecast
 from minimr.report.measures import Measures, StepMeasures, TaskMeasures, TimeUse, summed
 from minimr.report.words import clipped, counted, duration, first_line, name_of, percent, times, uncapital
-from minimr.util.units import format_size
 
 _SKEW = ("hot key", "uneven plan")
-STEP_COLUMNS = ("step", "wall time", "share", "tasks", "most of it")
-RUN_COLUMNS = ("run", "wall time", "workers busy", "imbalance", "in time", "slowest reducer", "plan size")
 
 
 class Figure(NamedTuple):
@@ -36,6 +34,8 @@ class Verdict:
         self.run = run
         self.name = self.label = clipped(run.get("name", "job"))  # The label tells it from others beside it.
         self.succeeded = run["state"] == "succeeded"
+        self.is_resumed = any(note["reused"] for note in run.get("reuse", ()))
+        self.page = ""  # A link to the run's own report, for a comparison.
         self.measures = measures = Measures(run)
         self.account = Account(measures)
         self.lines = self.account.lines
@@ -61,6 +61,14 @@ class Verdict:
     def forecast(self) -> Forecast:
         return Forecast(self.account)
 
+    def outlook(self, workers: int | None = None) -> list[str]:
+        """The forecast and what it assumes, if there is one to give. By default it is for a far larger machine."""
+        if not self.succeeded or (self.is_brief and not workers):
+            return []
+        usual = 1 << (4 * self.forecast.workers - 1).bit_length()  # A power of two, as core counts are.
+        rest = " It covers only the work that was not reused." if self.is_resumed else ""
+        return [self.forecast.sentence(workers or usual), self.forecast.assumptions + rest]
+
     @property
     def figures(self) -> list[Figure]:
         measures, main, key = self.measures, self.measures.main, self.measures.heaviest
@@ -68,6 +76,8 @@ class Verdict:
             Figure("wall time", duration(self.run["seconds"]), counted(len(measures.tasks), "task")),
             Figure("workers busy", percent(measures.busy), counted(len(measures.workers), "worker")),
         ]
+        if not measures.tasks:
+            return figures[:1]
         # A handful of records is always uneven, which says nothing.
         if not main or not main.fullest or (self.is_brief and main.records < FEW_RECORDS):
             return figures
@@ -106,7 +116,15 @@ class Verdict:
             (activity if activity.kind == "function" else activity._replace(step=None), seconds)
             for activity, seconds in self.account.shares.items()
         )
-        shares = [Share(found, name_of(found.kind, found.name, found.role), s) for found, s in merged.items()]
+        names = {found: name_of(found.kind, found.name, found.role) for found in merged}
+        uses = Counter(names.values())
+        for found, name in names.items():
+            step = None if found.step is None else self.measures.steps[found.step]
+            if step and found.name == "<lambda>" and "place" in step.record:
+                names[found] += f" at {clipped(step.record['place'])}"
+            elif step and uses[name] > 1:
+                names[found] += f" of {step.title}"
+        shares = [Share(found, names[found], seconds) for found, seconds in merged.items()]
         return sorted(shares, key=lambda share: -share.seconds)
 
     @property
@@ -116,49 +134,6 @@ class Verdict:
 
     def step_seconds(self, step: int | None) -> dict[TimeUse, float]:
         return {found: seconds for found, seconds in self.account.shares.items() if found.step == step}
-
-    @property
-    def step_rows(self) -> list[list[str]]:
-        """Under `STEP_COLUMNS`. A fused step has its own share of the tasks that it ran in."""
-        rows = []
-        for step in (*self.measures.steps, None):
-            spent = self.step_seconds(step.number if step else None)
-            seconds, most = sum(spent.values()), max(spent, key=spent.__getitem__, default=None)
-            rows.append(
-                [
-                    clipped(step.record["name"]) if step else "outside the steps",
-                    duration(seconds),
-                    percent(seconds, self.measures.seconds),
-                    _task_count(step) if step else "",
-                    name_of(most.kind, most.name, most.role) if most else "",
-                ]
-            )
-        return rows
-
-    @property
-    def reuse(self) -> list[str]:
-        """A sentence for each step on what an earlier run had done."""
-        return [
-            f"{clipped(note['step'])}: {counted(note['reused'], 'task')} reused, {note['run']:,} run"
-            + (f", because {clipped(note['reason'], 200)}" if note["reason"] and note["run"] else "")
-            for note in self.run.get("reuse", ())
-        ]
-
-    @property
-    def row(self) -> list[str]:
-        """Under `RUN_COLUMNS`."""
-        main = self.measures.main
-        ending = "" if self.succeeded else f" ({clipped(self.run['state'])})"
-        cells = [self.label + ending, duration(self.run["seconds"]), percent(self.measures.busy)]
-        if not main:
-            return [*cells, "-", "-", "-", "-"]
-        slowest = max(reducer.seconds for reducer in main.reducers)
-        ratios = [f"{times(ratio)}×" for ratio in (main.imbalance, main.time_imbalance)]
-        return [*cells, *ratios, duration(slowest), format_size(main.record["plan_bytes"])]
-
-
-def _task_count(step: StepMeasures) -> str:
-    return "fused" if step.record.get("fused") and not step.tasks else f"{len(step.tasks):,}"
 
 
 def _is_worth_tuning(cause: Cause) -> bool:

@@ -39,7 +39,8 @@ def name_of(kind: str, name: str = "", role: str = "") -> str:
     if kind == "function":
         # A job file's `map` is a chain's `flat_map`.
         role = "map" if role == "flat_map" else role
-        return f"the {clipped(role)}{' ' if role else ''}function {clipped(name)}"
+        called = "lambda" if name == "<lambda>" else f"function {clipped(name)}"
+        return f"the {clipped(role)}{' ' if role else ''}{called}"
     if kind == "setup":
         return f"the per_worker set-up {clipped(name)}"
     return f"sorting for {clipped(name)}" if name else _KINDS.get(kind, clipped(kind))

@@ -205,3 +205,30 @@ def test_ten_thousand_tasks_stay_usable(visit):
     expect(page.locator("#tip")).to_contain_text("map task")
     drag(page, "map, worker 3", 0.3, 0.32)
     expect(page.locator(".timeline .tick").first).not_to_have_text("0 s")
+
+
+def test_a_tooltip_goes_when_the_page_scrolls(visit):
+    page = visit(skewed())
+    page.set_viewport_size({"width": 1200, "height": 400})
+    page.get_by_role("button", name="is fullest").click()
+    expect(page.locator("#tip")).to_be_visible()
+    page.evaluate("scrollTo(0, 0)")
+    expect(page.locator("#tip")).to_be_hidden()
+
+
+def test_every_cell_and_bad_record_can_be_read_at_400_pixels(visit):
+    made = skewed(name="a step with a long name, at a_long_file.py:120", records_in=10**9, records_out=10**8)
+    note = {"file": "/data/" * 12, "line": 7, "cause": "KeyError: 'price'", "text": '{"name":"value"},' * 20}
+    page = visit(made | {"bad_records": 1, "bad_record_samples": [note]})
+    page.set_viewport_size({"width": 400, "height": 700})
+    page.reload()
+    cut_off = """nodes => nodes.filter(node => node.textContent.trim() &&
+        (node.scrollWidth > node.clientWidth || node.getBoundingClientRect().right > 400)
+    ).map(node => node.textContent)"""
+    assert page.locator("td, .bad > *").evaluate_all(cut_off) == []
+    assert page.locator(".bad pre").bounding_box()["width"] > 300
+
+
+def test_a_run_without_tasks_has_no_timeline(visit):
+    assert visit(record([])).locator(".timeline").count() == 0
+    expect(visit(record([]), skewed()).locator(".timeline svg")).to_have_count(1)

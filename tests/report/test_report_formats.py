@@ -11,6 +11,7 @@ from report_records import HOSTILE, balanced, hostile, huge, record, skewed, tas
 
 import minimr
 from minimr.cli import main
+from minimr.report import tables
 from minimr.report.rendering import FORMATS, report
 from minimr.report.text import show, summary
 from minimr.report.verdict import Verdict, judge_all
@@ -184,7 +185,7 @@ def test_reused_work_and_skipped_records_are_told(format):
         "report": "/kept/_report.html",
     }
     text = summary(Verdict(made)) if format == "text" else report([Verdict(made)], format)
-    for words in ("3 tasks reused, 1 run, because its code has changed", "600 records skipped", "step parse"):
+    for words in ("3 of 4 tasks", "its code has changed", "600 records skipped", "step parse"):
         assert words in text
     assert "/kept/_bad_records.jsonl" in text
 
@@ -195,4 +196,40 @@ def test_a_large_counter_is_written_out():
 
 def test_no_reducer_is_slower_than_its_run():
     tasks = [task("reduce", 0, 0, 2), task("reduce", 0, 0.5, 2, 1, takeover=1, taken_from=0)]
-    assert Verdict(record(tasks)).row[-2] == "2.00 s"
+    assert tables.runs([Verdict(record(tasks))]).rows[0]["slowest reducer"] == "2.00 s"
+
+
+def test_a_comparison_has_the_hot_keys_and_links_to_its_runs(tmp_path):
+    cut = balanced(hot_keys=[{"key": "'guest'", "records": 60_000, "pieces": 3, "share": 0.6}])
+    records = [saved(tmp_path, skewed(), "a #1.run.json"), saved(tmp_path, cut, "b.run.json")]
+    (tmp_path / "a #1.report.html").touch()
+    (tmp_path / "pages").mkdir()
+    assert main(["report", *records, "-o", str(tmp_path / "pages" / "both.html")]) == 0
+    page = (tmp_path / "pages" / "both.html").read_text()
+    assert "kept whole (hash); cut into 3 pieces (auto)" in page and ">60%<" in page
+    assert re.findall('<a href="(.*?)"', page) == ["#run-1", "#run-2", "../a%20%231.report.html"]
+    assert 'id="run-1"' in page and 'id="run-2"' in page
+
+
+def test_a_forecast_is_for_the_usual_core_counts():
+    verdict = Verdict(record([task("map", n, 0, 9) for n in range(3)]))
+    assert re.findall(r"px\"></div>(\d+)", report([verdict], "html")) == ["3", "4", "8", "16", "32", "64"]
+    assert "On 16 workers" in report([verdict], "text")
+
+
+@pytest.mark.parametrize("format", ["text", "html"])
+def test_no_time_is_about_under_a_millisecond(format):
+    made = record([task("map", 0, 0, 0.0002)])
+    assert "about under" not in " ".join(report([Verdict(made)], format, 8).split())
+
+
+def test_the_time_of_lambdas_is_told_apart():
+    made = record(
+        [task("map", 0, 0, 6, activities=[[0, 3], [1, 2], [2, 1]])], name="map(lambda)", place="a.py:3"
+    )
+    made["steps"] += [*record([], name="map(lambda) #2", place="a.py:4")["steps"], *record([])["steps"]]
+    made["activities"] = [
+        {"kind": "function", "step": n, "name": "<lambda>", "role": "map", "lines": []} for n in range(3)
+    ]
+    names = [share.name.removeprefix("the map lambda ") for share in Verdict(made).shares]
+    assert names == ["at a.py:3", "at a.py:4", "of step count"]

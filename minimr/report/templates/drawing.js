@@ -59,12 +59,17 @@ function drawAxis(svg, scale, top, bottom) {
 }
 
 const tip = document.getElementById("tip");
+let scrolledTo;
+
+// The keyboard scrolls to a task and then explains it, and that scroll is reported only afterwards.
+onscroll = () => (tip.hidden ||= scrollY !== scrolledTo);
 
 function showTip({ clientX, clientY }, [title, ...rows]) {
   const list = html("dl");
   for (const [name, value] of rows) list.append(html("dt", {}, name), html("dd", {}, value));
   tip.replaceChildren(html("b", {}, title), list);
   tip.hidden = false;
+  scrolledTo = scrollY;
   const fitsBelow = clientY + tip.offsetHeight + 24 < innerHeight;
   const room = document.documentElement.clientWidth - tip.offsetWidth - 8;
   tip.style.left = `${Math.max(Math.min(clientX + 14, room), 8)}px`;

@@ -129,6 +129,8 @@ function taskAt(rows, scale, x, y) {
 }
 
 function drawTimeline(holder, run) {
+  holder.hidden = !run.tasks.length;
+  if (holder.hidden) return;
   const width = holder.clientWidth;
   const scale = timelineScale(width);
   const { rows, headings, bottom } = layOut(run, width);
