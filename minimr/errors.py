@@ -20,8 +20,9 @@ class MinimrError(Exception):
 
         own = [frame for frame in extract_tb(self.__traceback__) if not is_engine_file(frame.filename)]
         del own[:1]  # The notebook's own, which runs the cell.
-        text = f"{''.join(format_list(own))}{self.traceback}{type(self).__name__}: {self}"
-        return inert(text).split("\n")
+        title = "Traceback (most recent call last):\n"
+        frames = "".join([title, *format_list(own), self.traceback.removeprefix(title)])
+        return inert(f"{frames}\n{type(self).__name__}: {self}").split("\n")
 
 
 class InvalidJob(MinimrError):

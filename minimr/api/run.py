@@ -4,13 +4,12 @@ import os
 import sys
 from contextlib import ExitStack, suppress
 from functools import partial
-from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 from minimr.api.result import Result
 from minimr.data.blobs import BlobReader, Unpicklable
 from minimr.data.record_file import RecordFile
-from minimr.errors import JobFailed, MinimrError, is_engine_file
+from minimr.errors import JobFailed, MinimrError
 from minimr.io.fs.remote import shown
 from minimr.io.fs.scratch import scratch_parent
 from minimr.ops.cache import Cache
@@ -215,7 +214,4 @@ def _name_of_chain(plan: LogicalPlan) -> str:
     """That of its output, or else of the script that runs it. A notebook has no script."""
     if isinstance(plan.result, Write):
         return os.path.basename(os.path.abspath(shown(plan.result.output.path)))
-    callers = (
-        frame for frame, _ in walk_stack(sys._getframe()) if not is_engine_file(frame.f_code.co_filename)
-    )
-    return str(os.path.basename(next(callers).f_globals.get("__file__") or "dataset"))
+    return os.path.basename(getattr(sys.modules["__main__"], "__file__", None) or "job")

@@ -12,9 +12,9 @@ from minimr.util.units import format_size
 
 # How a cell is set: as a name, a number, users' code or data, or a remark.
 _STYLES = {
-    **dict.fromkeys(("step", "run", "line", "function", "kind", "name", "spent on", "reused"), "name"),
-    **dict.fromkeys(("key", "source", "key or record"), "code"),
-    **dict.fromkeys(("most of it", "how it was handled", "the rest ran because"), "remark"),
+    **dict.fromkeys(("step", "run", "line", "function", "name", "spent on", "reused"), "name"),
+    **dict.fromkeys(("key", "source", "called for"), "code"),
+    **dict.fromkeys(("most of it", "handling", "the rest ran because"), "remark"),
 }
 
 
@@ -88,7 +88,11 @@ def reuse(verdict: Verdict) -> Table:
         why = clipped(note["reason"], 200) if note and note["run"] else ""
         if reused:
             rows.append({"step": clipped(step.name, 70), "reused": reused, "the rest ran because": why})
-    return Table("Earlier work", rows, "" if verdict.succeeded else "These are shares of the finished work.")
+    return Table(
+        "Reused from earlier runs",
+        rows,
+        "" if verdict.succeeded else "These are shares of the finished work.",
+    )
 
 
 def shares(verdict: Verdict, most: int) -> Table:
@@ -104,8 +108,8 @@ def lines(verdict: Verdict) -> Table:
     rows = [
         {
             "line": f"{clipped(os.path.basename(line.file))}:{line.line}",
-            "function": clipped(line.function),
             "wall time": duration(line.seconds),
+            "function": clipped(line.function),
             "source": clipped(line.source, 200),
         }
         for line in verdict.lines[:10]
@@ -116,9 +120,8 @@ def lines(verdict: Verdict) -> Table:
 def slowest(verdict: Verdict) -> Table:
     rows = [
         {
-            "kind": clipped(item["kind"]),
             "took": duration(item["seconds"]),
-            "key or record": clipped(item["name"], 600),
+            "called for": f"{clipped(item['kind'])} {clipped(item['name'], 600)}",
         }
         for item in verdict.slowest[:5]
     ]
@@ -136,9 +139,9 @@ def hot_keys(verdicts: Sequence[Verdict]) -> Table:
                 same = step.name, hot["key"], hot["records"]
                 rows[same] = {
                     "key": clipped(hot["key"], 200),
-                    "step": clipped(step.name, 70) if len(with_keys) > 1 else "",
                     "records": number(hot["records"]),
                     "share": percent(hot["share"]) if "share" in hot else "",
+                    "step": clipped(step.name, 70) if len(with_keys) > 1 else "",
                 }
                 way = _handled(hot, step.record, len(verdicts) == 1)
                 ways.setdefault(same, {}).setdefault(way, []).append(verdict.label)
@@ -146,7 +149,7 @@ def hot_keys(verdicts: Sequence[Verdict]) -> Table:
         told = (
             way if len(verdicts) == 1 else f"{way} ({' / '.join(runs)})" for way, runs in ways[same].items()
         )
-        row["how it was handled"] = "; ".join(told)
+        row["handling"] = "; ".join(told)
     return Table("Hot keys", list(rows.values()))
 
 

@@ -44,7 +44,7 @@ def words_of(record, format):
 
 def run_script(folder, source, checkpoint=None):
     (folder / "sift.py").write_text(source)
-    return runpy.run_path(str(folder / "sift.py"), {"CHECKPOINT": checkpoint})
+    return runpy.run_path(str(folder / "sift.py"), {"CHECKPOINT": checkpoint}, "__main__")
 
 
 def test_each_lambda_has_its_place_and_its_records(tmp_path):
