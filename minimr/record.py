@@ -70,6 +70,7 @@ class CallsRecord(TypedDict):
     calls: int
     records: int
     seconds: float  # Of all those calls together, without the waits before them.
+    longest: float  # Of one call.
     smallest: tuple[int, float]  # The records and seconds of the call with the fewest records.
 
 
@@ -133,6 +134,7 @@ class StepRecord(_Step, total=False):
     reducers: int
     fixed_reducers: bool  # The job has set their number, so it does not grow with the workers.
     reducer: str  # plain, combiner, or the name of a built-in reducer
+    needs_whole_keys: bool  # No partitioner can cut a key for its reducer.
     join: str  # inner, left, right, full, semi or anti
     strategy: str  # repartition or broadcast
     copied: str  # The side that a broadcast copied: left or right.

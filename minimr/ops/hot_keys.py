@@ -41,6 +41,7 @@ def plan_reducers(
     states: list[list[SortedRun]] = []
     shuffle.context.notes["reducer"] = aggregate.name if aggregate else "plain"
     aggregate = aggregate if aggregate and aggregate.merges else None
+    shuffle.context.notes["needs_whole_keys"] = aggregate is None
     if shuffle.plans_by_load:
         # A cost is that of the reducer, which combining in pieces would not lower.
         loads = yield from shuffle.key_statistics(

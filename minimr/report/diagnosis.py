@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minimr.record import SlowItem
+from minimr.record import SlowItem, StepRecord
 from minimr.report.accounting import COMPRESSED, RETRIES, Account, Wait
 from minimr.report.measures import (
     StageMeasures,
@@ -19,10 +19,25 @@ from minimr.report.measures import (
     TimeUse,
     WholeKey,
     cpu_share,
+    elapsed,
+    handling,
     largest,
+    needs_whole_keys,
+    summed,
     total_seconds,
 )
-from minimr.report.words import capital, clipped, counted, duration, first_line, name_of, percent, times
+from minimr.report.stage_model import StageModel
+from minimr.report.words import (
+    about,
+    capital,
+    clipped,
+    counted,
+    duration,
+    first_line,
+    name_of,
+    percent,
+    times,
+)
 from minimr.util.units import format_size
 
 SKEWED = 1.5
@@ -31,6 +46,7 @@ _SHORTEST_WAIT = 0.05
 _SLOW_SECONDS = 0.1
 _TINY_FILE = 100_000
 _AUTO = "Use `partitioner: auto`"
+_TAKEOVER = "Set `takeover: true`, so that idle workers take over the rest of a slow task."
 _FEWER_FILES = "Join the small files into a few large ones."
 
 
@@ -44,6 +60,7 @@ class Cause(NamedTuple):
     step: int | None = None
     culprit: TaskMeasures | None = None
     label: str = ""  # Written on the timeline, at the culprit.
+    floor: float = 0  # The time of one key or record, which no number of workers shortens.
 
 
 class Diagnosis:
@@ -56,8 +73,9 @@ class Diagnosis:
         self._waits: dict[TimeUse, Wait] = {}  # Those that count toward an activity.
         self._beside: list[tuple[TimeUse, float, float]] = []  # Work, its seconds and the wait's.
         waits = {wait.stage: wait for wait in account.waits}
-        causes = [cause for stage in self._run.stages for cause in self._of_stage(stage, waits.get(stage))]
+        by_stage = {stage: list(self._of_stage(stage, waits.get(stage))) for stage in self._run.stages}
         self._yield_to_waits()
+        causes = [cause for stage, own in by_stage.items() for cause in self._with_floor(stage, own)]
         self.causes = sorted([*causes, *self._of_activities()], key=lambda cause: -cause.seconds)
 
     def _yield_to_waits(self) -> None:
@@ -65,6 +83,21 @@ class Diagnosis:
         for activity, seconds, wait in self._beside:
             if (rest := self._seconds.get(activity, 0) - seconds) < wait:
                 self._seconds[activity] = max(rest, 0)
+
+    def _with_floor(self, stage: StageMeasures, causes: list[Cause]) -> list[Cause]:
+        """If one key or record takes most of a stage's time, all other changes can save only the rest of that."""
+        first = max(causes, key=lambda cause: cause.floor, default=None)
+        if not first or not _sets_the_time(stage, first.floor):
+            return causes
+        worked = summed((found, self._account.wall(t, s)) for t in stage.done for found, s in t.spent.items())
+        lost = 1 - min((elapsed(stage.done) - first.floor) / (sum(worked.values()) or 1), 1)
+        before = sum(self._seconds.values())
+        for activity, seconds in worked.items():
+            most = max(self._account.shares.get(activity, 0) - lost * seconds, 0)
+            self._seconds[activity] = min(self._seconds.get(activity, 0), most)
+        detail = f"{first.detail} No number of workers ends the run in under {duration(first.floor)}."
+        gained = min(before - sum(self._seconds.values()), max(first.floor / 2 - first.seconds, 0))
+        return [first._replace(seconds=first.seconds + max(gained, 0), detail=detail)]
 
     # Waits, and the keys and records behind them.
 
@@ -116,17 +149,18 @@ class Diagnosis:
         cost = f"Waiting for it cost {duration(wait.seconds)}."
         for key in stage.whole_keys:
             if key.task in wait.tasks and key.seconds >= max(wait.seconds, seconds / 2) / 2:
-                return self._hot_key(step, key, wait.seconds, cost)
+                # A lighter key's reducer can end last just by starting later.
+                heaviest = stage.whole_keys[0]
+                return self._hot_key(step, heaviest, min(wait.seconds, heaviest.task.seconds), cost)
         one_item = any(own.time_of(item) >= seconds / 2 for own in wait.tasks for item in own.slowest)
         if one_item or stage.takeovers or COMPRESSED.search(task.record.get("input", "")):
             return None
         if stage.divisible:
             headline = f"{capital(task.title)} kept the other workers waiting."
-            advice = "Set `takeover: true`, so that idle workers take over the rest of a slow task."
             detail = f"It took {duration(seconds)}. {cost}"
             label = f"slowest: {task.title}, {duration(seconds)}"
             return Cause(
-                "straggler", task.title, wait.seconds, headline, detail, advice, step.number, task, label
+                "straggler", task.title, wait.seconds, headline, detail, _TAKEOVER, step.number, task, label
             )
         if stage.kind != "reduce":
             return None
@@ -156,51 +190,53 @@ class Diagnosis:
 
     def _cheap_skew(self, stage: StageMeasures, told: Cause | None) -> Iterator[Cause]:
         """Skew that no worker waited for is still worth knowing of, since more workers would."""
-        step, fullest = stage.step, stage.step.fullest
-        if not fullest or not set(fullest.done) & set(stage.done) or step.imbalance < SKEWED:
+        step, fullest, workers = stage.step, stage.step.fullest, len(self._run.workers)
+        if not fullest or not set(fullest.done) & set(stage.done):
             return
-        key = stage.whole_keys[0] if stage.whole_keys and stage.whole_keys[0].load >= step.mean_load else None
-        seconds, more = key.seconds if key else fullest.work, 16 * len(self._run.workers)
-        if fullest.load < FEW_RECORDS and seconds < _SLOW_SECONDS:
+        key = next(iter(stage.whole_keys), None)
+        is_slow = key is not None and key.is_timed and key.seconds >= max(_SLOW_SECONDS, stage.work / 10)
+        key = key if is_slow or (key and key.load >= step.mean_load) else None
+        seconds, more = key.seconds if key else fullest.work, 16 * workers
+        if not is_slow and (
+            step.imbalance < SKEWED or (fullest.load < FEW_RECORDS and seconds < _SLOW_SECONDS)
+        ):
             return
         cost = (
-            f"On {counted(len(self._run.workers), 'worker')} that cost little. "
-            f"On {more} it would cost about {duration(max(seconds - stage.work / more, 0))}."
+            f"On {counted(workers, 'worker')} that cost little. "
+            f"On {more} it would cost {about(max(seconds - stage.work / more, 0))}."
         )
         if key:
-            yield self._hot_key(step, key, 0, cost)
+            yield self._hot_key(step, key, 0, "" if _sets_the_time(stage, seconds) else cost)
         elif not stage.takeovers and not told:
             yield self._uneven_plan(step, max(fullest.done, key=lambda task: task.load), 0, cost)
 
     def _hot_key(self, step: StepMeasures, key: WholeKey, seconds: float, cost: str) -> Cause:
-        record, name = step.record, key.hot["key"]
-        holds = f"holds {percent(key.hot['records'], step.records)} of the records"
-        if key.share > key.hot["records"] / key.task.record["records_in"]:
+        name, index = key.hot["key"], key.task.index
+        holds = f"holds {percent(key.hot.get('share') or key.hot['records'] / (step.records or 1))} of the records"
+        if not key.is_timed and key.share > key.hot["records"] / key.task.record["records_in"]:
             holds = "matches many rows on both sides"
-        if record.get("reducer") in ("plain", "list"):
-            advice = (
-                "Add a combiner (`combine`) or use a built-in reducer such as `sum`, so that the key's records "
-                "are folded in parallel."
+        standing = _standing(step, index)
+        headline = f"Reducer {index} was {standing} because the hot key {clipped(name)} {holds}."
+        detail = f"{_load_of(step, index)} The key stayed whole, and took {about(key.seconds)}. {cost}"
+        if key.is_timed:
+            headline = f"The hot key {clipped(name)} {holds}, and took {duration(key.seconds)}."
+            standing, detail = (
+                "hot",
+                f"One call gets the whole key, so no other worker could help reducer {index}. {cost}",
             )
-        elif record["partitioner"] == "auto":
-            advice = (
-                "Filter that key out early if you do not need it, or raise `reducers` so that `auto` cuts it."
-            )
-        elif "join" in record or "reducer" in record:
-            advice = f"{_AUTO}, which cuts a hot key into pieces for several reducers."
-        else:
-            advice = f"{_AUTO}, which cuts a hot key in a join, or under a combiner or built-in reducer."
-        standing = _standing(step, key.task.index)
+        label = f"{standing}: key {clipped(name, 24)} {holds}"
+        advice = _against_hot_key(step.record, key)
         return Cause(
             "hot key",
             name,
             seconds,
-            f"Reducer {key.task.index} was {standing} because the hot key {clipped(name)} {holds}.",
-            f"{_load_of(step, key.task.index)} The key stayed whole, and took about {duration(key.seconds)}. {cost}",
+            headline,
+            detail.strip(),
             advice,
             step.number,
             key.task,
-            f"{standing}: key {clipped(name, 24)} {holds}",
+            label,
+            key.seconds,
         )
 
     def _uneven_plan(self, step: StepMeasures, task: TaskMeasures, seconds: float, cost: str) -> Cause:
@@ -216,7 +252,9 @@ class Diagnosis:
             seconds,
             f"Reducer {task.index} was {standing} because the plan gave it too many records.",
             f"{_load_of(step, task.index)}{heaviest} {cost}",
-            f"{_AUTO}, which plans from the work that the maps really produced.",
+            _TAKEOVER
+            if step.record["partitioner"] == "auto"
+            else f"{_AUTO}, which plans from the work that the maps really produced.",
             step.number,
             task,
             f"{standing}: too many records",
@@ -224,12 +262,12 @@ class Diagnosis:
 
     def _outliers(self, stage: StageMeasures) -> list[tuple[TaskMeasures, SlowItem]]:
         """The keys or records that took far longer than the rest, the slowest first."""
-        hot = {key.hot["key"] for key in stage.whole_keys}
+        hot = stage.hot_names
         found = [
             (task, item)
             for task in stage.done
             for item in task.slowest
-            if item["name"] not in hot
+            if (item["kind"] != "key" or item["name"] not in hot)
             and (seconds := task.time_of(item)) >= max(_SLOW_SECONDS, stage.work / 20)
             and stage.units > 1
             and seconds >= 10 * (stage.work - seconds) / (stage.units - 1)
@@ -266,6 +304,7 @@ class Diagnosis:
             functions[0].step,
             task,
             f"slow {kind} {clipped(item['name'], 24)}: {took}",
+            task.time_of(item),
         )
 
     # Work, of the user's and of the engine's.
@@ -397,11 +436,23 @@ class Diagnosis:
 
     def _about_function(self, activity: TimeUse, tasks: list[TaskMeasures]) -> tuple[str, str]:
         line, on_core = self._hottest_line(activity), cpu_share(tasks)
+        stage = max(
+            self._run.stages, key=lambda stage: sum(task.spent.get(activity, 0) for task in stage.done)
+        )
+        can_thread = on_core < 0.25 and activity.role in ("map", "flat_map", "filter", "map_batches")
+        if stage.done and (limit := StageModel(stage, len(self._run.workers)).limit()):
+            has_threads = any(own["threads"] > 1 for task in tasks for own in task.record.get("calls", ()))
+            advice = f"Make {'that line' if line else 'the function'} faster."
+            if can_thread and not has_threads and stage.units > len(stage.done):
+                advice = "Set `threads` if it waits for a server or disk."
+            return (
+                f"More workers would help little, because of {limit.reason}. {line}",
+                limit.advice or advice,
+            )
         if on_core < 0.25:
-            threads = activity.role in ("map", "flat_map", "filter", "map_batches")
             return (
                 f"Its tasks mostly waited: they were on a core for {percent(on_core)} of their time. {line}",
-                f"Raise `{'threads' if threads else 'workers'}` if it waits for a server or disk, "
+                f"Raise `{'threads' if can_thread else 'workers'}` if it waits for a server or disk, "
                 "but not if it waited for a free core.",
             )
         if activity.kind != "function":
@@ -427,6 +478,31 @@ def against_losses(state: str) -> str:
     if state == "timed out":
         return "Raise `timeout`, or find what makes the function hang."
     return "Find why the worker went away. If the system killed it for memory, lower `memory` or `workers`."
+
+
+def _sets_the_time(stage: StageMeasures, seconds: float) -> bool:
+    return seconds > max(0.7 * elapsed(stage.done), _SLOW_SECONDS)
+
+
+def _against_hot_key(step: StepRecord, key: WholeKey) -> str:
+    """Only what the step can do, and has not done already."""
+    reducer, is_combined = step.get("reducer"), handling(key.hot) == "combined"
+    if reducer in ("plain", "list"):
+        return (
+            "Add a combiner (`combine`) or use a built-in reducer such as `sum`, so that the key's records "
+            "are folded in parallel."
+        )
+    if key.is_timed and reducer == "aggregate" and not is_combined:
+        return "Write the function as a `minimr.Aggregate`, so that the key's records are folded in parallel."
+    if key.is_timed:
+        return "Speed up the function on that key, or filter the key out if you do not need it."
+    if needs_whole_keys(step):
+        return "Filter that key out early if you do not need it, or `sample` its records: the reducer needs them all."
+    if step["partitioner"] == "auto":
+        return "Filter that key out early if you do not need it, or raise `reducers` so that `auto` cuts it."
+    if "join" in step or reducer:
+        return f"{_AUTO}, which cuts a hot key into pieces for several reducers."
+    return f"{_AUTO}, which cuts a hot key in a join, or under a combiner or built-in reducer."
 
 
 def _standing(step: StepMeasures, index: int) -> str:

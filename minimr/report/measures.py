@@ -11,6 +11,7 @@ from minimr.report.words import clipped, is_unnamed, step_names
 _FAN_OUT, _MANY_ROWS = 5, 10_000
 # With this much memory, a map's spill is a sort that it had to do in any case, and more would not save it.
 _AMPLE_MEMORY = 100_000_000
+_TIMED_SECONDS = 0.1  # A shorter call may only have waited for a core.
 _MANY_SPILLS = 8  # For each map.
 
 
@@ -51,6 +52,13 @@ class TaskMeasures:
         if self.mostly_functions:
             return [{**phase, "name": "map"} if phase["name"] == "join" else phase for phase in phases]
         return phases
+
+    @property
+    def longest_call(self) -> float:
+        """Of those for a batch or on threads. The first may have waited for imports or a `per_worker` factory."""
+        once = sum(s for activity, s in self.spent.items() if activity.kind in ("start-up", "setup"))
+        longest = max((own["longest"] for own in self.record.get("calls", ())), default=0)
+        return max(min(longest, self.seconds) - once, 0)
 
     def time_of(self, item: SlowItem) -> float:
         return min(max(item["seconds"], 0), self.seconds)
@@ -123,6 +131,18 @@ class StepMeasures:
         name = clipped(self.name, 70)
         return f"step {self.number + 1} ({name})" if is_unnamed(name) else f"step {name}"
 
+    def _in_a_batch(self, reducers: set[int]) -> list[tuple[float, TaskMeasures]]:
+        """A batch of groups that took far longer than the rest, where the hottest key went, has that key in it."""
+        batches = [own for task in self.reduces for own in task.record.get("calls", ()) if own["size"] > 1]
+        task = max(self.reduces, key=lambda task: task.longest_call, default=None)
+        others = sum(own["calls"] for own in batches) - 1
+        if not task or others < 1 or task.index not in reducers:
+            return []
+        usual = max(sum(own["seconds"] for own in batches) - task.longest_call, 0) / others
+        return (
+            [(task.longest_call - usual, task)] if task.longest_call > max(2 * usual, _TIMED_SECONDS) else []
+        )
+
     def _whole(self, hot: HotKey) -> WholeKey | None:
         """None if the key's task cannot be told, or if the key is not large enough to explain that task's time."""
         named, records = set(hot.get("reducers", ())), hot["records"]
@@ -135,6 +155,8 @@ class StepMeasures:
             for item in task.slowest
             if (item["kind"], item["name"]) == ("key", hot["key"])
         ]
+        if not timed and hot is self.record["hot_keys"][0] and "join" not in self.record:
+            timed = self._in_a_batch(named)
         if timed:  # However it was shuffled, a function then had it whole.
             seconds, task = max(timed, key=lambda pair: pair[0])
             usual = (total_seconds(self.reduces) - seconds) / max(self.keys - 1, 1)
@@ -191,6 +213,12 @@ class StageMeasures:
     @cached_property
     def whole_keys(self) -> list[WholeKey]:
         return [key for key in self.step.whole_keys if key.task in self.done]
+
+    @cached_property
+    def hot_names(self) -> set[str]:
+        """The keys whose many records explain their time here: in the maps, that of a combiner."""
+        hot = self.step.record["hot_keys"] if self.kind == "map" else (key.hot for key in self.whole_keys)
+        return {key["key"] for key in hot}
 
     @cached_property
     def _fans_out(self) -> bool:
@@ -279,6 +307,10 @@ class Measures:
 
 def handling(hot: HotKey) -> str:
     return hot.get("handling") or ("cut" if hot["pieces"] > 1 else "whole")
+
+
+def needs_whole_keys(step: StepRecord) -> bool:
+    return step.get("needs_whole_keys", step.get("reducer") == "plain")
 
 
 def summed(entries: Iterable[tuple[TimeUse, float]]) -> dict[TimeUse, float]:

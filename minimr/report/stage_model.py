@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from minimr.record import CallsRecord
 from minimr.report.accounting import COMPRESSED
-from minimr.report.measures import StageMeasures, TaskMeasures, total_seconds
+from minimr.report.measures import StageMeasures, TaskMeasures, WholeKey, needs_whole_keys, total_seconds
 from minimr.report.words import clipped, name_of
 
 # These follow the engine: no split is smaller, and no shorter tail is taken over.
@@ -53,9 +53,10 @@ class StageModel:
         self._rest = max(self._work - in_rounds, 0)
         self._units = max(stage.units, len(stage.done))
         self._closing = min(sum(map(_closing_seconds, stage.done)), self._work)
-        self._pieces = list(self._indivisible())
-        if not self._calls and self._spent("rate") > stage.work / 4:  # Older records do not give the rate.
-            self._pieces.append((TimeShare(self._work / used, "the rate"), False))
+        self._usual = max([self._work / self._units, *(own.each for own in self._calls)])
+        slow = list(self._slow_calls())
+        self._pieces = [*slow, *self._indivisible(used)]
+        self._late = [own for own in slow if stage.takeovers and own.seconds > 3 * self._usual]
 
     def parts(self, workers: int) -> list[TimeShare]:
         stage, allowed = self._stage, min(workers, self._concurrency or workers)
@@ -68,21 +69,25 @@ class StageModel:
             shared = self._as_planned(first, allowed)
         if allowed < workers and busy == allowed and not shared.advice:
             shared = TimeShare(shared.seconds, "the step's concurrency", "Raise `concurrency`.")
+        waited = _HEARTBEAT + _DOUBLING * log2(busy / first) if busy > first else 0
         # A slow call that the plan knows nothing of starts when its worker has done half a share, on average.
-        pieces = [
-            piece._replace(seconds=piece.seconds + is_late * max(self._work - piece.seconds, 0) / busy / 2)
-            for piece, is_late in self._pieces
-        ]
-        longest = max([shared, *pieces, *(own.at_the_rate(first) for own in self._calls if own.rate)])
+        late = [own.seconds + waited + max(self._work - own.seconds, 0) / busy / 2 for own in self._late]
+        paced = [own.at_the_rate(first) for own in self._calls if own.rate]
+        longest = max([shared, *self._pieces, *paced])
+        seconds = max([shared.seconds + waited, longest.seconds, *late])
         # The fullest worker's time may be mostly that of one piece.
-        named = max((piece for piece in pieces if piece.seconds > longest.seconds * 2 / 3), default=longest)
-        waited = _HEARTBEAT + _DOUBLING * log2(busy / first) if busy > first and longest is shared else 0
+        piece = max(self._pieces, default=longest)
+        named = piece if piece.seconds > longest.seconds * 2 / 3 and not longest.advice else longest
         return [
             TimeShare(self._imports, name_of("start-up")),
             TimeShare(self._setup, "the per_worker set-up"),
-            (longest if longest.advice else named)._replace(seconds=longest.seconds),
-            TimeShare(waited, "handing out the work"),
+            named._replace(seconds=seconds),
         ]
+
+    def limit(self) -> TimeShare | None:
+        """What holds the stage up, if four times the workers would not take a quarter off its time."""
+        now, then = (sum(own.seconds for own in self.parts(times * self._workers)) for times in (1, 4))
+        return max(self.parts(4 * self._workers)) if then > now * 3 / 4 else None
 
     def busy(self, workers: int) -> int:
         """How many of so many workers would get some of the work."""
@@ -96,25 +101,34 @@ class StageModel:
         spent = (entry for task in self._stage.done for entry in task.spent.items())
         return sum(seconds for activity, seconds in spent if activity.kind == kind)
 
-    def _indivisible(self) -> Iterator[tuple[TimeShare, bool]]:
-        """Each with whether it is slower than the plan can tell from its records."""
-        stage, step = self._stage, self._stage.step.record
-        hot = {key["key"] for key in step["hot_keys"]}
-        usual = max([self._work / self._units, *(own.each for own in self._calls)])
+    def _slow_calls(self) -> Iterator[TimeShare]:
+        """Those that took longer than the usual one, and not for a key's many records."""
+        stage = self._stage
+        # The plan starts a whole key first. In the maps, more tasks would each combine fewer of a hot key's values.
+        passed_over = {("key", name) for name in stage.hot_names}
+        least = 1.25 * self._usual
         for task in stage.done:
             for item in task.slowest:
-                is_hot = item["kind"] == "key" and item["name"] in hot
-                seconds = min(task.time_of(item), self._work)
-                if not (is_hot and stage.kind == "map"):  # More maps would each combine fewer of its values.
+                if (item["kind"], item["name"]) not in passed_over and task.time_of(item) > least:
                     reason = f"the {clipped(item['kind'])} {clipped(item['name'])}"
-                    is_late = stage.takeovers and seconds > 3 * usual and not (hot and stage.kind == "reduce")
-                    yield TimeShare(seconds, reason), is_late
+                    yield TimeShare(min(task.time_of(item), self._work), reason)
+            named = max(map(task.time_of, task.slowest), default=0)
+            if task.longest_call > 2 * max(self._usual, named):
+                keys = (_the_key(key) for key in stage.whole_keys if key.task is task)
+                yield TimeShare(min(task.longest_call, self._work), next(keys, "the slowest call"))
+
+    def _indivisible(self, used: int) -> Iterator[TimeShare]:
+        stage, step = self._stage, self._stage.step.record
+        for task in stage.done:
             if COMPRESSED.search(task.record.get("input", "")):
                 unpacking = sum(s for activity, s in task.spent.items() if activity.kind == "unpack")
-                yield TimeShare(unpacking, "unpacking one file"), False
+                yield TimeShare(unpacking, "unpacking one file")
         for key in stage.whole_keys:
-            if key.is_timed or step["partitioner"] != "auto" or step.get("reducer") == "plain":
-                yield TimeShare(key.seconds, f"the key {clipped(key.hot['key'])}"), False
+            is_cut = step["partitioner"] == "auto" and not needs_whole_keys(step)
+            if key.is_timed or not is_cut:
+                yield TimeShare(key.seconds, _the_key(key))
+        if not self._calls and self._spent("rate") > stage.work / 4:  # Older records do not give the rate.
+            yield TimeShare(self._work / used, "the rate")
 
     def _first_tasks(self, workers: int) -> int:
         stage = self._stage
@@ -147,7 +161,7 @@ class StageModel:
         even = self._evenly(reducers, busy)
         if self._stage.step.record["partitioner"] != "hash":
             return even
-        longest = max((piece.seconds for piece, _ in self._pieces), default=0)
+        longest = max((piece.seconds for piece in self._pieces), default=0)
         keys = max(sum(task.record["keys"] for task in self._stage.done), 1)
         mean, each = keys / reducers, max(self._work - longest, 0) / keys
         # Hashing leaves the fullest reducer about this many keys over the mean.
@@ -218,3 +232,7 @@ def _closing_seconds(task: TaskMeasures) -> float:
     """A map's time after its last record, when it has nothing left that could be taken over."""
     read = [phase["end"] for phase in task.record["phases"] if phase["name"] != "sort"]
     return max(task.end - max(read), 0) if task.kind == "map" and read else 0
+
+
+def _the_key(key: WholeKey) -> str:
+    return f"the key {clipped(key.hot['key'])}"

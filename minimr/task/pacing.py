@@ -87,6 +87,7 @@ class Pacer:
             calls=0,
             records=0,
             seconds=0.0,
+            longest=0.0,
             smallest=(size, 0.0),
         )
 
@@ -96,6 +97,7 @@ class Pacer:
             record["calls"] += 1
             record["records"] += records
             record["seconds"] += seconds
+            record["longest"] = max(record["longest"], seconds)
             if records <= record["smallest"][0]:
                 record["smallest"] = records, seconds
 
