@@ -158,9 +158,10 @@ def _failure(run: Measures) -> Cause:
     )
     task = max(broken, key=lambda task: task.end, default=None)
     step = _failed_step(run, task)
+    number = step.number if step else None
     where = f" in {step.title}" if step and len(run.steps) > 1 else f" in {task.title}" if task else ""
     if not task:
-        return Cause("failure", "", 0, f"The job {stopped}{where}.", detail, advice, step and step.number)
+        return Cause("failure", "", 0, f"The job {stopped}{where}.", detail, advice, number)
     state = task.record["state"]
     return Cause(
         "failure",
@@ -171,7 +172,7 @@ def _failure(run: Measures) -> Cause:
         f"{advice} With `workers: 0`, a debugger can stop in the function."
         if state == "failed"
         else against_losses(state),
-        step and step.number,
+        number,
         task,
         f"{state}: {first_line(task.record.get('error') or task.title, 70)}",
     )
@@ -182,7 +183,7 @@ def _failed_step(run: Measures, task: TaskMeasures | None) -> StepMeasures | Non
     message = run.run.get("error", "").partition("\n\nTraceback ")[0]
     place = message.rpartition("\n  in the step ")[2]
     named = (step for step in run.steps if place.startswith(repr(step.record["name"])))
-    return next(named, task and run.steps[task.step])
+    return next(named, run.steps[task.step] if task else None)
 
 
 def judge_all(
