@@ -6,14 +6,14 @@ from functools import partial
 from itertools import count, pairwise
 from typing import Any
 
-from minimr.data.batch import Rows, Tuples, parts_of
+from minimr.data.batch import Origin, Rows, Tuples, parts_of
 from minimr.data.column import Column, Composite, Pickles, Positions, arrow_kernels, is_array, take, values_of
 from minimr.data.columns import ColumnNames, Names, Row
 from minimr.data.fields import Field, KeyFields
 from minimr.data.scalars import plain
 from minimr.data.schema import NULL, ColumnType, Schema, derived, type_names, wide_name
 from minimr.data.shipping import ship
-from minimr.errors import InvalidJob
+from minimr.errors import InvalidJob, brief
 from minimr.ops.aggregates import Count, Listing
 from minimr.ops.given import GivenSource
 from minimr.ops.group import GroupSource, map_by_key
@@ -121,16 +121,22 @@ class Aggregation(Node):
             row = GivenSource([ship(Rows([Row(zip(self.results, several.of_nothing()))]))], [0])
             records = Records([Pipeline([SourceSpec(row)], 0, (line,), kind="reduce", step=context.step)])
         if summaries:
-            records = context.apply(records, Summarise(summaries))
+            records = context.apply(records, Summarise(summaries, self.key_names))
         return records._replace(columns=self._schema(inputs[0].schema), uniform=True)
 
 
 class Summarise(Map):
     """Skips the rows for which an `Aggregate` of the user's has failed, and finishes the others."""
 
-    def __init__(self, functions: Mapping[str, Function]) -> None:
+    def __init__(self, functions: Mapping[str, Function], key_names: Sequence[str]) -> None:
         super().__init__(partial(summarised, functions))
+        self.functions = list(functions.values())
         self._names = list(functions)
+        self._key_names = key_names
+
+    def item(self, record: Any, origin: Origin | None) -> str:
+        key = tuple(record[name] for name in self._key_names)
+        return f"on the key {brief(key[0] if len(key) == 1 else key)}"
 
     def results(self, records: Iterable[Any], context: TaskContext) -> Iterator[Any]:
         return super().results(self._sound(records, context) if context.is_guarded else records, context)

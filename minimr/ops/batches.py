@@ -33,6 +33,7 @@ from minimr.task.operator import Function
 from minimr.task.pacing import CallOptions
 from minimr.task.sharing import are_immutable, copy_of
 from minimr.task.stream import BatchStream, RecordStream, Stream
+from minimr.util.tags import tagged
 
 if TYPE_CHECKING:
     from minimr.task.threads import CallPool
@@ -65,6 +66,7 @@ class MapBatches(Calling):
     def apply(self, stream: Stream, context: TaskContext) -> Stream:
         return BatchStream(copy(self)._batches(stream, context), context)
 
+    @tagged("convert")
     def _batches(self, stream: Stream, context: TaskContext) -> Iterator[Batch]:
         self._memory = context.budget.batch
         batches = self._in_turn(self._gathered(stream, context), context)
@@ -103,17 +105,18 @@ class MapBatches(Calling):
                     yield parts
 
     def caller(self, context: TaskContext) -> Callable[[Parts], Any]:
-        def call(parts: Parts) -> Any:
-            # The function may change its records before it fails, and will get them again.
-            gets_copies = context.is_guarded or self.options.retry
-            if self.format != "list":
-                if gets_copies:
-                    parts = [own if own.names else Rows(_copies(own.records())) for own in parts]
-                return self.function(_CONVERSIONS[self.format](parts, self.schema))
-            records = [record for part in parts for record in part.records()]
-            return self.function(_copies(records) if gets_copies else records)
+        # The function may change its records before it fails, and will get them again.
+        gets_copies = context.is_guarded or bool(self.options.retry)
+        return lambda parts: self.function(self._converted(parts, gets_copies))
 
-        return call
+    @tagged("convert")
+    def _converted(self, parts: Parts, copies: bool) -> Any:
+        if self.format != "list":
+            if copies:
+                parts = [own if own.names else Rows(_copies(own.records())) for own in parts]
+            return _CONVERSIONS[self.format](parts, self.schema)
+        records = [record for part in parts for record in part.records()]
+        return _copies(records) if copies else records
 
     def copy(self, record: Parts) -> Parts:
         return record  # Each call makes its own.
@@ -121,6 +124,7 @@ class MapBatches(Calling):
     def size_of(self, record: Parts) -> int:
         return _size(record)
 
+    @tagged("convert")
     def outputs(self, record: Parts, result: Any) -> list[Batch]:
         if (table := table_batch(result, self.schema) or array_batch(result)) is not None:
             return [table]

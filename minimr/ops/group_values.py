@@ -9,7 +9,7 @@ from itertools import accumulate, chain, compress
 from typing import Any
 
 from minimr.data import kernels
-from minimr.data.batch import Tuples
+from minimr.data.batch import Origin, Tuples
 from minimr.data.blobs import Blob, dumps
 from minimr.data.column import Column, arrow_kernels, compacted, concat, has_arrays, take, values_of
 from minimr.data.copying import ATOMS, detach
@@ -26,6 +26,7 @@ from minimr.shuffle.slices import open_key_range
 from minimr.task.calling import Calling, error_note, may_skip
 from minimr.task.context import TaskContext
 from minimr.task.failures import StepError
+from minimr.task.meter import Meter
 from minimr.util.tags import tagged
 
 KeysOf = Callable[[Column], Column]  # Gives the sort key of each value.
@@ -62,6 +63,9 @@ class Combine(Calling):
 
         return state
 
+    def item(self, record: Any, origin: Origin | None) -> str:
+        return f"on the key {brief(record[0])}"
+
     def failed(self, record: Any, error: Exception, context: TaskContext) -> Iterable[Any]:
         if not may_skip(error, context):
             raise StepError(
@@ -97,6 +101,10 @@ class LoadValues(Calling):
             return (key, in_memory(values, order)) if callable(order) and len(values) >= fewest else group
 
         return loaded
+
+    def meter(self, context: TaskContext) -> Meter:
+        """Its calls are mostly the engine's sorting, so `ValueKey` times the functions."""
+        return context.meter(self.step, self.name, ())
 
     def results(self, records: Iterable[Any], context: TaskContext) -> Iterator[Any]:
         groups = super().results(records, context)

@@ -51,6 +51,7 @@ class UserAggregate(Aggregate):
         self.name = type(own).__name__
         self.own = own
         self._step = step
+        self._methods = own.add, own.start, own.merge
 
     def in_task(self, context: TaskContext) -> Aggregate:
         bound = copy(self)
@@ -70,6 +71,7 @@ class UserAggregate(Aggregate):
 
     def _states(self, method: Any, groups: Groups, items: Iterable[Sequence[Any]]) -> Column:
         call = Combine(partial(method, self.own)).in_step(self._step)
+        call.functions = self._methods
         return list(zip(call.results(zip(values_of(groups.keys), items), self._context)))
 
     _context: TaskContext

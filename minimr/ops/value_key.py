@@ -29,10 +29,15 @@ class ValueKey:
         names = [field for field in self.key.fields if not callable(field)]
         reader = FieldReader(names, step, context)
 
+        def timed(function: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
+            meter = context.meter(step, "key", [function])
+            meter.on_slow = lambda _, seconds: context.slowest.add(context.origin, seconds)
+            return meter.result(lambda values: [function(value) for value in values], values)
+
         def keys_of(values: Column) -> Column:
             columns = iter(reader.table(as_batch(values)).parts if names else ())
             parts = [
-                [field(value) for value in values_of(values)] if callable(field) else next(columns)
+                timed(field, values_of(values)) if callable(field) else next(columns)
                 for field in self.key.fields
             ]
             return Tuples(parts, len(values)) if self.key.as_tuple else parts[0]

@@ -22,7 +22,8 @@ from minimr.scheduler.protocol import Succeeded
 from minimr.scheduler.scheduler import TaskSpan
 from minimr.task.bad_records import MOST_SAMPLES
 from minimr.task.context import TaskResult
-from minimr.task.profiler import Activity, CodeLine, Profile
+from minimr.task.line_timer import CodeLine
+from minimr.task.profiler import Activity, Profile
 from minimr.task.range_tracker import START
 from minimr.util.machine import usable_cores
 from minimr.version import VERSION
@@ -178,6 +179,8 @@ class Recorder:
             task["activities"] = [(number, round(seconds, 5)) for number, seconds in spent.items()]
         if profile.start_cpu and task["worker"] in self._workers:
             self._workers[task["worker"]]["start_cpu"] = round(profile.start_cpu, 4)
+        if profile.core_wait is not None:
+            task["core_wait"] = round(profile.core_wait, 4)
         if profile.slowest:
             task["slowest"] = profile.slowest
 

@@ -8,7 +8,8 @@
 - The patient one makes `Tries` for each record: it waits for the rate, retries, and leaves a trace (see `tracing`).
 - The threaded one has many `Tries` under way at once, and keeps their order.
 
-All call from a generator, so that a function which raises StopIteration cannot end a loop in silence.
+A `Meter` times their calls. All call from a generator, so that a function which raises StopIteration cannot end
+a loop in silence.
 """
 
 import pickle
@@ -16,6 +17,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import chain, repeat, starmap
 from math import inf
 from sys import getrefcount
@@ -32,6 +34,7 @@ from minimr.record import BadRecordNote
 from minimr.task.bad_records import CallCounts
 from minimr.task.context import TaskContext
 from minimr.task.failures import StepError, failure_of
+from minimr.task.meter import Call, Item, Meter
 from minimr.task.operator import Function, Operator
 from minimr.task.pacing import CallOptions, Pacer
 from minimr.task.sharing import ALONE, IMMUTABLE, are_immutable, copy_of, is_shared, unshared
@@ -102,6 +105,17 @@ class Calling(Operator):
         """Of a record or an output, which a call might change."""
         return copy_of(record)
 
+    def item(self, record: Any, origin: Origin | None) -> Item | None:
+        """What a report calls the record of a slow call."""
+        return None if self.reads_ahead else origin
+
+    def meter(self, context: TaskContext) -> Meter:
+        meter = context.meter(self.step, self.name, self.functions)
+        meter.on_slow = lambda record, seconds: context.slowest.add(
+            self.item(record, context.origin), seconds
+        )
+        return meter
+
     def apply(self, stream: Stream, context: TaskContext) -> Stream:
         if self.options.threads:
             records = map(copy_of, stream.records()) if stream.borrowed else stream.records()
@@ -116,29 +130,50 @@ class Calling(Operator):
         copies = self in context.feeds_function and not self.passes_records
         if context.is_guarded and self.functions:
             return self._careful(records, context, True, copies)
-        if not (self.gives_result or self.passes_records) and (generators := self._generators(records)):
+        if not (self.gives_result or self.passes_records) and (
+            generators := self._generators(records, context)
+        ):
             outputs = chain.from_iterable(generators)
             return unshared(outputs) if copies else outputs
         return self._careful(records, context, False, True) if copies else self._plain(records, context)
 
-    def _plain(self, records: Iterable[Any], context: TaskContext) -> Iterator[Any]:
-        call, gives_result, passes_records = self.caller(context), self.gives_result, self.passes_records
-        for record in records:
-            try:
-                result = call(record)
-                # The first three cases only spare the commonest results a call of `outputs`.
-                if gives_result and type(result) is not CoroutineType:
-                    yield result
-                elif passes_records and result is True:
-                    yield record
-                elif not (passes_records and result is False):
-                    yield from self.outputs(
-                        record, _resolved(result) if type(result) is CoroutineType else result
-                    )
-            except Exception as error:
-                yield from self.failed(record, error, context)
+    def _in_turns(
+        self, records: Iterable[Any], meter: Meter, context: TaskContext
+    ) -> Iterator[tuple[Call, Iterable[Any]]]:
+        call = self.caller(context)
 
-    def _generators(self, records: Iterable[Any]) -> Iterator[Iterable[Any]] | None:
+        def whole_call(record: Any) -> Any:
+            result = _resolved(result) if type(result := call(record)) is CoroutineType else result
+            return self.outputs(record, result) if has_outputs else result
+
+        has_outputs = not (self.gives_result or self.passes_records)
+        return meter.in_turns(
+            records, call, partial(meter.outputs if has_outputs else meter.result, whole_call)
+        )
+
+    @tagged("call")
+    def _plain(self, records: Iterable[Any], context: TaskContext) -> Iterator[Any]:
+        meter, gives_result, passes_records = self.meter(context), self.gives_result, self.passes_records
+        for call, some in self._in_turns(records, meter, context):
+            for record in some:
+                try:
+                    result = call(record)
+                    callable(
+                        record
+                    )  # Any call into C lets the profiler look, before the record has moved on.
+                    # The first three cases only spare the commonest results a call of `outputs`.
+                    if gives_result and type(result) is not CoroutineType:
+                        yield result
+                    elif passes_records and result is True:
+                        yield record
+                    elif not (passes_records and result is False):
+                        yield from self.outputs(
+                            record, _resolved(result) if type(result) is CoroutineType else result
+                        )
+                except Exception as error:
+                    yield from self.failed(record, error, context)
+
+    def _generators(self, records: Iterable[Any], context: TaskContext) -> Iterator[Iterable[Any]] | None:
         """A generator function's results need no check, and a frame of ours would slow a word count by a tenth.
 
         Its errors then come out wherever its results are read, and `step_that_raised` finds their step.
@@ -150,53 +185,62 @@ class Calling(Operator):
             or not function.__code__.co_flags & _GENERATOR_FLAG
         ):
             return None
-        return starmap(function, records) if self.by_key else map(function, records)
+        meter, each = self.meter(context), starmap if self.by_key else map
+        turns = meter.in_turns(records, function, partial(meter.outputs, self.caller(context)))
+        return chain.from_iterable((each if call is function else map)(call, some) for call, some in turns)
 
+    @tagged("call")
     def _careful(
         self, records: Iterable[Any], context: TaskContext, undoes: bool, copies: bool
     ) -> Iterator[Any]:
-        call, gives_result, passes_records = self.caller(context), self.gives_result, self.passes_records
+        meter, gives_result, passes_records = self.meter(context), self.gives_result, self.passes_records
         counts = context.user_context.counts_by_thread if undoes else {}
         tally = context.bad_records.tally((self.step, self.name)) if undoes else CallCounts()
         outputs: Any
-        for record in records:
-            if counts:
-                context.user_context.settle()
-            try:
-                result = call(record)
-                if type(result) is CoroutineType:
-                    result = _resolved(result)
-                if gives_result:
-                    if copies and (kind := type(result)) not in IMMUTABLE and result is not record:
-                        is_held = getrefcount(result) > ALONE
-                        # The loop only spares flat tuples and dicts a call of `is_shared`.
-                        is_new_dict = kind is dict and not is_held
-                        for field in (
-                            result if kind is tuple else result.values() if is_new_dict else (result,)
-                        ):
-                            if type(field) not in IMMUTABLE:
-                                del field
-                                result = copy_of(result) if is_shared(result, is_held, record) else result
-                                break
+        for call, some in self._in_turns(records, meter, context):
+            for record in some:
+                if counts:
+                    context.user_context.settle()
+                try:
+                    result = call(record)
+                    callable(record)  # As in the plain loop.
+                    if type(result) is CoroutineType:
+                        result = _resolved(result)
+                    if gives_result:
+                        if copies and (kind := type(result)) not in IMMUTABLE and result is not record:
+                            is_held = getrefcount(result) > ALONE
+                            # The loop only spares flat tuples and dicts a call of `is_shared`.
+                            is_new_dict = kind is dict and not is_held
+                            for field in (
+                                result if kind is tuple else result.values() if is_new_dict else (result,)
+                            ):
+                                if type(field) not in IMMUTABLE:
+                                    del field
+                                    result = copy_of(result) if is_shared(result, is_held, record) else result
+                                    break
+                        tally.passed += 1
+                        yield result
+                        continue
+                    if passes_records:
+                        outputs = (record,) if result else ()
+                    elif (
+                        type(
+                            outputs := result
+                            if type(result) in _AS_THEY_ARE
+                            else self.outputs(record, result)
+                        )
+                        is not list
+                    ):
+                        outputs = _held(outputs, context) if undoes else unshared(iter(outputs))
+                    elif copies and not are_immutable(map(type, outputs)):
+                        # Each leaves the list before it is looked at, so that the list does not count as holding it.
+                        outputs, result = outputs[::-1], None
+                        outputs = unshared(map(list.pop, repeat(outputs, len(outputs))))
                     tally.passed += 1
-                    yield result
-                    continue
-                if passes_records:
-                    outputs = (record,) if result else ()
-                elif (
-                    type(outputs := result if type(result) in _AS_THEY_ARE else self.outputs(record, result))
-                    is not list
-                ):
-                    outputs = _held(outputs, context) if undoes else unshared(iter(outputs))
-                elif copies and not are_immutable(map(type, outputs)):
-                    # Each leaves the list before it is looked at, so that the list does not count as holding it.
-                    outputs, result = outputs[::-1], None
-                    outputs = unshared(map(list.pop, repeat(outputs, len(outputs))))
-                tally.passed += 1
-                yield from outputs
-            except Exception as error:
-                counts.clear()
-                yield from self.failed(record, error, context)
+                    yield from outputs
+                except Exception as error:
+                    counts.clear()
+                    yield from self.failed(record, error, context)
 
     def _patient(self, records: Iterable[Any], context: TaskContext) -> Iterator[Any]:
         for record in records:
@@ -204,12 +248,16 @@ class Calling(Operator):
 
     def outcome(self, record: Any, get: Callable[[], Iterable[Any]], context: TaskContext) -> Iterable[Any]:
         """The outputs that `get` gives for the record, or what stands for them if it raises."""
-        try:
-            outputs = get()
-        except Exception as error:
-            return self.failed(record, error, context)
-        self.passed(record, context)
-        return outputs
+
+        def outputs_for(record: Any) -> Iterable[Any]:
+            try:
+                outputs = get()
+            except Exception as error:
+                return self.failed(record, error, context)
+            self.passed(record, context)
+            return outputs
+
+        return context.meter(self.step, self.name, self.functions).result(outputs_for, record)
 
     def passed(self, record: Any, context: TaskContext) -> None:
         if context.is_guarded:
@@ -223,22 +271,21 @@ class Calling(Operator):
         context.closers.append(lambda: pool.close(wait=bool(context.user_context.opened)))
         return pool
 
-    @tagged("threads")
     def threaded(
         self, records: Iterable[Any], pool: "CallPool", context: TaskContext
     ) -> Iterator[Iterable[Any]]:
         """Each record's outputs, apart. One is read only for a free thread, so the rest can be taken over."""
         user_context, threads = context.user_context, self.options.threads or 1
         pending: deque[tuple[Any, Any, Origin | None, str | None]] = deque()
+        # The step's time is that for which it holds up the task.
+        timing = context.meter(self.step, self.name, self.functions).timing
         round_units = 1  # Of the task's input, for one call on each thread.
 
-        @tagged("threads")
         def has_room() -> bool:
             # A takeover that left a few records more than the threads can take would cost a whole round of calls.
             with context.tracker.in_multiples_of(round_units):
-                return pool.has_room_before(pending[0][0])
+                return timing(pool.has_room_before, pending[0][0])
 
-        @tagged("threads")
         def finish(most: int) -> Iterator[Iterable[Any]]:
             """Until a thread is free, and no more than so many calls are pending."""
             while pending and (len(pending) > most or not has_room()):
@@ -256,7 +303,8 @@ class Calling(Operator):
             # A suspect runs alone, so that a second death can be put down to it.
             if is_alone := tries.is_suspect:
                 yield from finish(0)
-            pending.append((pool.submit(tries, user_context.file), record, context.origin, user_context.file))
+            future = timing(partial(pool.submit, file=user_context.file), tries)
+            pending.append((future, record, context.origin, user_context.file))
             if (
                 number == threads and context.takes is not None
             ):  # The first round may be all that a limit needs.
@@ -272,6 +320,7 @@ class Tries:
         self._operator = operator
         self._record = record
         self._context = context
+        self._origin = context.origin
         self._retries = operator.options.retry * may_retry
         self._failures = 0
         # A call may change the record before it fails, so a retry needs it as it was.
@@ -301,7 +350,11 @@ class Tries:
                 self.note_call(began)
 
     def note_call(self, began: float) -> None:
-        self._pacer.note_call(self._operator.size_of(self._record), time.monotonic() - began)
+        operator, seconds, earlier = self._operator, time.monotonic() - began, self._pacer.record
+        # Calls that overlap are all long beside the task's time for a record, so one must stand out among them.
+        if not operator.options.threads or seconds * earlier["calls"] > 10 * earlier["seconds"]:
+            self._context.slowest.add(operator.item(self._record, self._origin), seconds)
+        self._pacer.note_call(operator.size_of(self._record), seconds)
 
     def waits(self) -> Iterator[float]:
         return self._pacer.waits(self._failures)

@@ -18,6 +18,7 @@ from minimr.record import CallsRecord
 from minimr.task.bad_records import BadRecordLog, Suspects
 from minimr.task.budget import Budget
 from minimr.task.failures import StepError
+from minimr.task.meter import Meter, SlowItems
 from minimr.task.pacing import Pacer, RateRequest, RateSchedule
 from minimr.task.range_tracker import RangeTracker
 from minimr.task.usage import Use
@@ -130,6 +131,8 @@ class TaskContext:
             object
         ] = ()  # The operators whose records another function may change.
         self.pacers: dict[object, Pacer] = {}  # By operator.
+        self.meters: dict[object, Meter] = {}
+        self.slowest = SlowItems()
         self.takes: int | None = None  # Set if a limit ends the task after so many records.
         self.empty_units = 0  # Of the tracker's units, those that stand for no record.
         self.trace: Trace | None = None
@@ -168,6 +171,13 @@ class TaskContext:
 
     def elapsed(self) -> float:
         return time.monotonic() - self._began
+
+    def meter(self, step: str, role: str, functions: Sequence[Any]) -> Meter:
+        """For the user's functions that the step calls in this role. Without `profile`, it has none to time."""
+        key = step, role, *map(id, functions)
+        if key not in self.meters:
+            self.meters[key] = Meter(step, role, functions if self.env.options.profile else ())
+        return self.meters[key]
 
     @property
     def origin(self) -> Origin | None:

@@ -72,6 +72,7 @@ class FieldReader:
 
     def _calling(self, function: Callable[[Any], Any], stream: Stream, passes_records: bool) -> Stream:
         calling = Calling(function).in_step(self._step)
+        calling.functions = list(filter(callable, self._fields))
         calling.passes_records, calling.gives_result = passes_records, not passes_records
         return calling.apply(stream, self._context)
 

@@ -1,8 +1,8 @@
-"""Where an attempt's time goes, by sampling.
+"""Where an attempt's time goes.
 
-Some dozens of times a second, a thread looks at the task's stack, and gives all the time since its last look to what it
-finds there: a line of the user's code, or the kind of work that the engine's code is `tagged` with. It goes by the
-clock and not by CPU time, so waiting counts. So does a long call into C, which only makes one look late.
+The time of each of the user's functions comes from its `Meter`. Samples divide that among its lines, and divide the
+rest among the kinds of work that the engine's code is `tagged` with and the long calls that were not timed. For that,
+a thread looks at the task's stack some dozens of times a second. All is wall time, so waiting counts.
 """
 
 import _thread
@@ -12,35 +12,39 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from itertools import count
+from math import inf
+from opcode import opname
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from minimr.data.batch import Origin
-from minimr.errors import PACKAGE_FOLDER
 from minimr.io.fs.compression import Packing, Unpacking, compress
 from minimr.record import KIND_OF_PHASE, SlowItem
 from minimr.task.context import Task, TaskContext
+from minimr.task.line_timer import CodeLine, is_users_file
+from minimr.task.meter import GOLDEN_RATIO, Item, Meter
 from minimr.task.operator import Operator
 from minimr.task.user_context import PerWorker
+from minimr.util.callables import code_of, wrapped_function
+from minimr.util.machine import core_wait
 from minimr.util.tags import codes_in, tag_of
+
+T = TypeVar("T")
 
 # Between looks. The gap grows with the attempt's age, so that short ones are seen and long ones pay little.
 _SHORTEST_GAP, _LONGEST_GAP = 0.01, 0.04
 # Python makes a thread wait 5 ms for the GIL, unless the holder lets go sooner. Most looks would then land on
 # the task's reads and writes, so the wait is cut to this.
 _SWITCH_SECONDS = 0.0002
-_GOLDEN_RATIO = 0.618034  # Its multiples vary the gaps, so that they never fall in step with a loop.
-_MOST_SLOW = 3
-_PASSING_SECONDS = 5e-5  # The engine never needs so long to pass on one record.
-_CALLED_FOR_EACH = ("map", "flat_map", "filter", "reduce", "sort_values")  # Record or key.
+_LATE_SECONDS = 0.001  # A look that the task has held up for so long may land some lines after the cause.
+_BETWEEN_CALLS = ("FOR_ITER", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RESUME")  # In a loop that calls a function.
 _PACKING_LIBRARIES = ("zipfile", "tarfile", "gzip", "bz2", "lzma", "compression", "_compression", "backports")
 _PACKING = {code for owner in (compress, Packing, Unpacking) for code in codes_in(owner)}
-_OUR_FOLDERS = (PACKAGE_FOLDER, f"{PACKAGE_FOLDER}_plugins", os.path.dirname(os.__file__))
-_NOT_THE_USERS = (*(folder + os.sep for folder in _OUR_FOLDERS), "<frozen")
+_ENGINES_SAMPLES = "the engine's samples"
 
 _attempts = count()
 _one_look = _thread.allocate_lock()
@@ -53,17 +57,14 @@ class Activity(NamedTuple):
     role: str = ""
 
 
-class CodeLine(NamedTuple):
-    function: str
-    file: str
-    line: int
-    source: str = ""
+Spent = tuple[Activity, CodeLine | None]
 
 
 class Profile(NamedTuple):
-    seconds: dict[tuple[Activity, CodeLine | None], float]  # They add up to the attempt's, if there are any.
+    seconds: dict[Spent, float]  # They add up to the attempt's.
     slowest: list[SlowItem]
     start_cpu: float = 0  # For the first attempt of a process: the CPU seconds that it took to start.
+    core_wait: float | None = None
 
 
 @contextmanager
@@ -87,7 +88,7 @@ class Sampler:
     def __init__(self, task: Task, context: TaskContext, outermost: CodeType) -> None:
         self._context = context
         self._outermost = outermost
-        self._reader = StackReader(task)
+        self._reader = StackReader(task, context.meters)
         self._thread = _thread.get_ident()
         self._process = os.getpid()
         self._start_cpu = 0 if next(_attempts) else time.process_time()
@@ -95,12 +96,10 @@ class Sampler:
         self._running.acquire()
         self._usual_switch = sys.getswitchinterval()
         self._threads = _thread._count() + 1
-        self._seconds: defaultdict[tuple[Activity, CodeLine | None], float] = defaultdict(float)
-        self._passing: defaultdict[Activity, float] = defaultdict(float)
-        # The record or key that the last looks found in a function, and for how long.
-        self._item: Origin | None = None
-        self._item_seconds, self._item_looks = 0.0, 0
-        self._slowest: list[tuple[float, Origin | str]] = []
+        self._core_wait = core_wait()
+        # By the meter in whose time they were taken, or None for the engine's.
+        self._samples: defaultdict[Meter | None, defaultdict[Spent, float]] = defaultdict(_totals)
+        self._in_untimed_calls: defaultdict[Meter, float] = defaultdict(float)
 
     def start(self) -> None:
         self._switch_quickly(True)
@@ -113,55 +112,59 @@ class Sampler:
             sys.setswitchinterval(_SWITCH_SECONDS if wanted else self._usual_switch)
 
     def _sample(self) -> None:
-        last, looks = 0.0, self._context.attempt
-        gap = _SHORTEST_GAP * (looks * _GOLDEN_RATIO % 1)
+        began = last = time.perf_counter()
+        looks = self._context.attempt
+        gap, cpu = _SHORTEST_GAP * (looks * GOLDEN_RATIO % 1), time.process_time()
+        due = last + gap
         while not self._running.acquire(timeout=gap):
+            now = time.perf_counter()
             with self._looking, suppress(Exception):
                 if not self._running.locked():
                     return
-                now = self._context.elapsed()
-                _without_collection(partial(self._take_sample, now - last, looks))
-                last = now
+                is_late = min(now - due, time.process_time() - cpu - gap) > _LATE_SECONDS
+                _without_collection(partial(self._take_sample, last, due, now, is_late, looks))
                 # Threads that the job has started would lose time by taking turns so often.
                 self._switch_quickly(_thread._count() <= self._threads)
-            looks += 1
-            gap = min(max(last / 10, _SHORTEST_GAP), _LONGEST_GAP) * (0.5 + looks * _GOLDEN_RATIO % 1)
+            looks, last, cpu = looks + 1, now, time.process_time()
+            gap = min(max((last - began) / 10, _SHORTEST_GAP), _LONGEST_GAP) * (
+                0.5 + looks * GOLDEN_RATIO % 1
+            )
+            due = time.perf_counter() + gap
 
-    def _take_sample(self, seconds: float, turn: int) -> None:
-        frames, phases = sys._current_frames(), self._context.result.phases
+    def _take_sample(self, last: float, due: float, now: float, is_late: bool, turn: int) -> None:
+        """It stands for all the time since the `last`."""
+        context, seconds = self._context, now - last
+        frames, phases = sys._current_frames(), context.result.phases
+        read_at = {meter: meter.read_at for meter in list(context.meters.values()) if meter.functions}
         del frames[_thread.get_ident()]  # Or it would refer to itself.
-        stack, phase = _stack(frames.pop(self._thread), self._outermost), phases[-1][0] if phases else ""
-        item = self._context.origin
-        awaits_threads = any(tag_of(frame.f_code).kind == "threads" for frame in stack[:4])
-        for pacer in list(self._context.pacers.values()):
-            # Each sample stands for one of the step's threads.
-            kinds, thread = list(pacer.waiting.values()), turn % (pacer.threads or 1)
-            if thread < len(kinds) and (awaits_threads or not pacer.threads):
-                self._seconds[Activity(kinds[thread], pacer.function[0]), None] += seconds
-                return
-        if awaits_threads:
-            calls = (_stack(frame, self._outermost) for frame in _rotated(list(frames.values()), turn))
-            stack = next(filter(self._reader.has_function, _with_coroutines(calls, turn)), stack)
-        activity, line = self._reader.read(stack, phase)
-        if activity.kind == "function":
-            self._note_item(item if activity.role in _CALLED_FOR_EACH else None, seconds, phase)
-        elif item and tag_of(stack[0].f_code).per_record:
-            self._passing[activity] += seconds
+        stack = _stack(frames.pop(self._thread), self._outermost)
+        # The time before a function's entry was not spent in it.
+        entered = stack.pop(0) if stack and _instruction(stack[0]) == "RESUME" else None
+        if entered and self._reader.is_users(entered) and not self._reader.has_function(stack):
             return
-        self._seconds[activity, line] += seconds
-
-    def _note_item(self, item: Origin | None, seconds: float, phase: str) -> None:
-        last = self._item
-        if item and last and item.source is last.source and item.position == last.position:
-            self._item_seconds, self._item_looks = self._item_seconds + seconds, self._item_looks + 1
-            return
-        # Every look finds some record. A slow one is found twice, or holds up the look.
-        if last and self._item_seconds >= _LONGEST_GAP * (1 if self._item_looks > 1 else 3):
-            # A key is named at once, so that all the values around it can be freed.
-            kept = str(last) if phase == "reduce" else last
-            self._slowest = sorted([*self._slowest, (self._item_seconds, kept)], key=lambda slow: -slow[0])
-            del self._slowest[_MOST_SLOW:]
-        self._item, self._item_seconds, self._item_looks = item, seconds, 1
+        timed = next((meter for meter, moment in read_at.items() if moment == inf), None)
+        meter = timed or self._reader.meter_in(stack)
+        for pacer in list(context.pacers.values()):
+            if meter and pacer.function == (meter.step, meter.role):
+                # Each sample stands for one of the step's threads.
+                kinds, thread = list(pacer.waiting.values()), turn % (pacer.threads or 1)
+                if thread < len(kinds):
+                    self._samples[meter][Activity(kinds[thread], meter.step), None] += seconds
+                    return
+                if pacer.threads:
+                    calls = (
+                        _stack(frame, self._outermost) for frame in _rotated(list(frames.values()), turn)
+                    )
+                    stack = next(filter(partial(_runs, meter), _with_coroutines(calls, turn)), [])
+        activity, line = self._reader.read(stack, meter, phases[-1][0] if phases else "")
+        self._samples[meter][activity, None if is_late else line] += seconds
+        if meter and not timed:
+            if (age := now - read_at[meter]) > _SHORTEST_GAP / 2:
+                loop = next((frame for frame in stack if tag_of(frame.f_code).kind == "call"), None)
+                meter.on_slow(loop and loop.f_locals.get("record"), min(seconds, age))
+            # A quick call that lets go of the GIL, as for a file's size, draws the looks that are due around it.
+            if now - due > _SWITCH_SECONDS or _stays_in_call(meter):
+                self._in_untimed_calls[meter] += seconds
 
     def stop(self) -> Profile | None:
         if os.getpid() != self._process:  # A fork has no sampling thread, and may have copied a held lock.
@@ -169,28 +172,60 @@ class Sampler:
         with self._looking:
             self._running.release()
             self._switch_quickly(False)
-        self._assign_passing_time()
         elapsed, slowest = self._context.elapsed(), []
         with suppress(Exception):
-            self._note_item(None, 0, "")
-            slowest = [self._named(item, seconds, elapsed) for seconds, item in self._slowest]
-        scale = elapsed / (sum(self._seconds.values()) or 1)
-        spent = {
-            (activity, line and _with_source(line)): seconds * scale
-            for (activity, line), seconds in self._seconds.items()
+            self._context.slowest.add(None, 0)
+            slowest = [self._named(item, seconds, elapsed) for seconds, item in self._context.slowest.found]
+        spent = _totals()
+        for meter, seconds in self._by_meter(elapsed).items():
+            parts = self._of_function(meter, seconds) if meter else _divided(seconds, self._engines_samples())
+            for found, part in parts:
+                spent[found] += part
+        return Profile(
+            {(activity, line and _with_source(line)): s for (activity, line), s in spent.items()},
+            slowest,
+            self._start_cpu,
+            None if self._core_wait is None else min((core_wait() or 0) - self._core_wait, elapsed),
+        )
+
+    def _by_meter(self, elapsed: float) -> dict[Meter | None, float]:
+        """The time that the clock does not explain is divided like the samples that it does not explain."""
+        meters = [meter for meter in self._context.meters.values() if meter.functions]
+        clocked: dict[Meter | None, float] = {m: max(m.timed_seconds + m.untimed_seconds, 0) for m in meters}
+        rest = elapsed - sum(clocked.values())
+        if rest <= 0:  # The estimates can exceed the whole by chance.
+            return dict(_divided(elapsed, clocked))
+        unexplained: dict[Meter | None, float] = {
+            meter: max(self._in_untimed_calls[meter] - meter.untimed_seconds, 0) for meter in meters
         }
-        return Profile(spent, slowest, self._start_cpu)
+        # The engine has always done something, even if no look has found it.
+        unexplained[None] = sum(self._samples[None].values()) or min(rest, _SHORTEST_GAP)
+        return {meter: clocked.get(meter, 0) + part for meter, part in _divided(rest, unexplained)}
 
-    def _assign_passing_time(self) -> None:
-        """Python lets a thread look only at calls and loops. After `return x in big_list`, that is the engine's."""
-        records = self._context.tracker.units_begun() + self._context.result.records_out
-        last = self._reader.last_function
-        for activity, seconds in self._passing.items():
-            self._seconds[last if last and seconds > _PASSING_SECONDS * records else (activity, None)] += (
-                seconds
-            )
+    def _of_function(self, meter: Meter, seconds: float) -> list[tuple[Spent, float]]:
+        function, code = _function_of(meter), code_of(meter.functions[0])
+        parts = _divided(seconds, self._samples[meter] or {(function, None): 1})
+        own = sum(seconds for (activity, _), seconds in parts if activity == function)
+        lines = meter.lines.shares(own / max(meter.calls, 1)) if len(meter.functions) == 1 else {}
+        if not lines and code and code.co_name == "<lambda>":
+            only = CodeLine(code.co_name, code.co_filename, code.co_firstlineno)
+            return [((found, line or (only if found == function else None)), s) for (found, line), s in parts]
+        if not lines:
+            return parts
+        others = [part for part in parts if part[0][0] != function]
+        shares = [*lines.items(), (None, 1 - sum(lines.values()))]
+        return others + [((function, line), own * share) for line, share in shares]
 
-    def _named(self, item: Origin | str, seconds: float, elapsed: float) -> SlowItem:
+    def _engines_samples(self) -> Mapping[Spent, float]:
+        """A task that was too short for any goes by those of the stage's earlier tasks, or else by its phase."""
+        earlier: defaultdict[Spent, float] = self._context.cache.setdefault(_ENGINES_SAMPLES, _totals())
+        for found, seconds in self._samples[None].items():
+            earlier[found] += seconds
+        phases = self._context.result.phases
+        by_phase = self._reader.read([], None, phases[0][0] if phases else "")
+        return self._samples[None] or earlier or {by_phase: 1}
+
+    def _named(self, item: Item, seconds: float, elapsed: float) -> SlowItem:
         mean = (elapsed - seconds) / max(self._context.tracker.units_begun() - 1, 1)
         # Finding a line's number can mean reading the file up to it, which only an outlier is worth.
         if isinstance(item, Origin) and seconds < max(10 * mean, elapsed / 10):
@@ -206,77 +241,108 @@ class Sampler:
 class StackReader:
     """Says what one task is doing, given its frames from the innermost out."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, meters: Mapping[Any, Meter]) -> None:
+        self._meters = meters
         self._operators: list[Operator] = list(getattr(task, "operators", ()))
         self._sinks_step: str = getattr(task, "step", "")
-        self._sorts = any(tag_of(type(getattr(task, end, None))).kind == "sort" for end in ("source", "sink"))
-        self._operators_code = {
-            code for operator in self._operators for kind in type(operator).__mro__ for code in codes_in(kind)
-        }
-        self._owners: dict[CodeType, list[Operator]] = {}
-        self.last_function: tuple[Activity, CodeLine | None] | None = None
-        for operator in filter(_calls_the_user, self._operators):
-            for function in operator.functions:
-                if code := _code_of(function):
-                    self._owners.setdefault(code, []).append(operator)
-                self.last_function = _definition(operator)
+        source, sink = (tag_of(type(getattr(task, end, None))).kind for end in ("source", "sink"))
+        self._sorts = "sort" in (source, sink)
+        self._reading = source or "read"  # What a reducer reads is not the job's input.
+
+    def _meters_of(self, frame: FrameType) -> list[Meter]:
+        return [meter for meter in list(self._meters.values()) if frame.f_code in meter.codes]
+
+    def is_users(self, frame: FrameType) -> bool:
+        return is_users_file(frame.f_code.co_filename) or bool(self._meters_of(frame))
 
     def has_function(self, stack: list[FrameType]) -> bool:
-        return any(frame.f_code in self._owners for frame in stack)
+        return any(map(self.is_users, stack))
 
-    def read(self, stack: list[FrameType], phase: str) -> tuple[Activity, CodeLine | None]:
-        own = [
-            frame for frame in stack if _is_users(frame.f_code.co_filename) or frame.f_code in self._owners
-        ]
-        line = own[0] if own else None
-        place = line and CodeLine(line.f_code.co_name, line.f_code.co_filename, line.f_lineno or 0)
-        activity = self._function(stack, own) if own else None
+    def meter_in(self, stack: list[FrameType]) -> Meter | None:
+        """That of the call which is under way, if any."""
+        outermost = max((n for n, frame in enumerate(stack) if self.is_users(frame)), default=0)
+        meters = self._meters_of(stack[outermost]) if stack else []
+        # A function in C has no frame, and one function may serve several steps. The loop that calls it knows.
+        for frame in stack[outermost:] if len(meters) != 1 else ():
+            kind = tag_of(frame.f_code).kind
+            if kind == "read" or (kind == "call" and _instruction(frame) in _BETWEEN_CALLS):
+                break
+            if kind == "call" and (meter := frame.f_locals.get("meter")):
+                return meter if meter.functions else None
+        return meters[0] if meters else None
+
+    def read(self, stack: list[FrameType], meter: Meter | None, phase: str) -> Spent:
+        own = list(filter(self.is_users, stack))
+        line = (
+            CodeLine(own[0].f_code.co_name, own[0].f_code.co_filename, own[0].f_lineno or 0) if own else None
+        )
         for frame in stack:
-            if frame.f_code is PerWorker.__call__.__code__ and frame.f_lineno != frame.f_code.co_firstlineno:
+            if frame.f_code is PerWorker.__call__.__code__:
                 name = _name_of(frame.f_locals["self"].factory)
-                return Activity("setup", activity.step if activity else "", name), place
+                return Activity("setup", meter.step if meter else "", name), line
         if any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in stack):
-            return Activity("start-up"), place
-        if activity:
-            return activity, place
-        # A function that is written in C has no frame, so its operator's is the innermost.
-        kind = tag_of(stack[0].f_code).kind
-        if kind == "threads" or (not kind and stack[0].f_code in self._operators_code):
-            for operator in _operators_in(stack[0]):
-                return _definition(operator)
+            return Activity("start-up"), line
+        converts = any(tag_of(frame.f_code).kind == "convert" for frame in stack[: _depth(stack)])
+        if meter and (own or not converts):
+            return _function_of(meter, own[-1].f_code if own else None), line
+        if own:  # A plugin, or a record's own method.
+            return Activity("function", self._sinks_step, own[-1].f_code.co_name), line
         return self._engine_work(stack, phase), None
-
-    def _function(self, stack: list[FrameType], own: list[FrameType]) -> Activity:
-        for frame in reversed(own):
-            if owners := self._owners.get(frame.f_code):
-                # One function may serve several steps.
-                callers = _operators_in(frame.f_back) if len(owners) > 1 and frame.f_back else ()
-                return _definition(next((found for found in callers if found in owners), owners[0]))[0]
-        # The rest are called by a sink or source: combiners, keys and plugins.
-        combines = any(tag_of(frame.f_code).kind == "aggregate" for frame in stack)
-        return Activity("function", self._sinks_step, own[-1].f_code.co_name, "combine" if combines else "")
 
     def _engine_work(self, stack: list[FrameType], phase: str) -> Activity:
         """By the innermost tag on the stack. With none, the task's phase decides."""
-        tags = [tag_of(frame.f_code) for frame in stack]
-        depth = next((n for n, tag in enumerate(tags) if tag.kind not in ("", "threads")), None)
-        if depth is None or phase in ("spill", "merge"):
-            return Activity(KIND_OF_PHASE.get(phase, "shuffle"))
-        kind = tags[depth].kind
-        step = self._sinks_step if tags[depth].sink else ""
-        if kind == "read" and phase not in ("map", "scan", "join"):
-            kind = KIND_OF_PHASE.get(phase, kind)
+        depth = _depth(stack)
+        if not depth or phase in ("spill", "merge"):
+            return Activity(KIND_OF_PHASE.get(phase, "read" if phase == "map" else "shuffle"))
+        kind, is_sinks = tag_of(stack[depth - 1].f_code)
+        step = self._sinks_step if is_sinks else ""
+        if kind == "call":  # A table's records are made only when a loop asks for them.
+            kind = "read" if depth > 1 and _instruction(stack[depth - 1]) == "FOR_ITER" else "pass"
+        if kind == "read":
+            kind = (
+                self._reading if phase in ("map", "scan", "join") else KIND_OF_PHASE.get(phase, self._reading)
+            )
         if kind in ("read", "write") and any(map(_packs, stack[:depth])):
             kind = "unpack" if kind == "read" else "compress"
         if kind in ("read", "unpack") and self._operators:
             step = self._operators[0].step
-        elif kind == "join":
-            step = next((operator.step for operator in self._operators if operator.name == "join"), "")
+        elif kind in ("join", "convert"):
+            name = "join" if kind == "join" else "map_batches"
+            step = next((operator.step for operator in self._operators if operator.name == name), "")
         elif kind in ("shuffle", "sort") and self._sorts:
             return Activity("sort", step, "order_by")
         elif kind == "shuffle" and phase == "sort":
             kind = "sort"
         return Activity(kind, step)
+
+
+def _depth(stack: list[FrameType]) -> int:
+    """How many frames there are up to and with the first that has a tag; 0 if none has."""
+    return next((n for n, frame in enumerate(stack, 1) if tag_of(frame.f_code).kind), 0)
+
+
+def _instruction(frame: FrameType) -> str:
+    name = opname[frame.f_code.co_code[frame.f_lasti]]
+    return "RESUME" if frame.f_lasti < 0 or name == "YIELD_VALUE" else name  # Python 3.10 has no RESUME.
+
+
+def _totals() -> defaultdict[Spent, float]:
+    return defaultdict(float)
+
+
+def _divided(seconds: float, samples: Mapping[T, float]) -> list[tuple[T, float]]:
+    whole = sum(samples.values())
+    return [(found, seconds * weight / whole) for found, weight in samples.items() if seconds > 0]
+
+
+def _stays_in_call(meter: Meter) -> bool:
+    before = meter.calls
+    time.sleep(_SWITCH_SECONDS)
+    return meter.calls == before
+
+
+def _runs(meter: Meter, stack: list[FrameType]) -> bool:
+    return any(frame.f_code in meter.codes for frame in stack)
 
 
 def _without_collection(look: Callable[[], None]) -> None:
@@ -330,52 +396,16 @@ def _packs(frame: FrameType) -> bool:
     return frame.f_code in _PACKING or library in _PACKING_LIBRARIES
 
 
-@cache
-def _is_users(file: str) -> bool:
-    # Libraries such as dataclasses make code with the file name <string>, and so does `python -c`.
-    return not file.startswith(_NOT_THE_USERS) and f"-packages{os.sep}" not in file and file != "<string>"
-
-
-def _operators_in(frame: FrameType) -> list[Operator]:
-    found = map(frame.f_locals.get, ("self", "operator"))
-    return [operator for operator in found if isinstance(operator, Operator) and _calls_the_user(operator)]
-
-
-def _calls_the_user(operator: Operator) -> bool:
-    """Some operators call a function of the engine's."""
-    codes = map(_code_of, operator.functions)
-    return any(not code or not code.co_filename.startswith(PACKAGE_FOLDER + os.sep) for code in codes)
-
-
-def _unwrapped(function: Any) -> Any:
-    for _ in range(10):  # An object may claim to have every attribute.
-        function = (
-            function.func if isinstance(function, partial) else getattr(function, "__wrapped__", function)
-        )
-    return function
-
-
-def _code_of(function: Any) -> CodeType | None:
-    with suppress(Exception):
-        function = _unwrapped(function)
-        code = getattr(function, "__code__", None) or type(function).__call__.__code__
-        return code if isinstance(code, CodeType) else None
-    return None
-
-
 def _name_of(function: Any) -> str:
     with suppress(Exception):
-        return str(_unwrapped(function).__name__)
+        return str(wrapped_function(function).__name__)
     return type(function).__name__
 
 
-def _definition(operator: Operator) -> tuple[Activity, CodeLine | None]:
-    function = operator.functions[0]
-    activity, code = (
-        Activity("function", operator.step, _name_of(function), operator.name),
-        _code_of(function),
-    )
-    return activity, code and CodeLine(code.co_name, code.co_filename, code.co_firstlineno)
+def _function_of(meter: Meter, code: CodeType | None = None) -> Activity:
+    """Of several functions, the one with this code."""
+    function = next((own for own in meter.functions if code and code_of(own) is code), meter.functions[0])
+    return Activity("function", meter.step, _name_of(function), meter.role)
 
 
 def _with_source(line: CodeLine) -> CodeLine:

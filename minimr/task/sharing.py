@@ -29,7 +29,7 @@ def _count_of_one_variable() -> int:
 ALONE = _count_of_one_variable()  # What that is depends on Python's version.
 
 
-@tagged(per_record=True)
+@tagged("pass")
 def is_shared(value: Any, is_held: bool, given: Any = None, depth: int = 3) -> bool:
     """Whether others could see a change in `value`, which `is_held` by one of them. The `given` record is exempt."""
     if isinstance(value, tuple) or (type(value) is list and not is_held):
@@ -54,7 +54,7 @@ def copy_of(record: Any) -> Any:
         return record
 
 
-@tagged(per_record=True)
+@tagged("pass")
 def unshared(records: Iterator[Any]) -> Iterator[Any]:
     """With a copy in place of each record that is shared."""
     for record in records:

@@ -38,7 +38,7 @@ class Stream:
         raise NotImplementedError
 
 
-@tagged("read", per_record=True)
+@tagged("read")
 class InputStream(Stream):
     """A source's records, as far as they are this task's. Those not yet handed out can go to another worker.
 
@@ -119,7 +119,6 @@ def _part(batch: Batch, positions: range) -> Batch:
     return batch if len(positions) == batch.size else batch.take(positions)
 
 
-@tagged("read", per_record=True)
 class RecordStream(Stream):
     """What an operator makes record by record."""
 
@@ -146,7 +145,6 @@ class RecordStream(Stream):
                 yield batch
 
 
-@tagged("read", per_record=True)
 class BatchStream(Stream):
     """What an operator makes batch by batch."""
 
@@ -161,7 +159,6 @@ class BatchStream(Stream):
         return self._batches
 
 
-@tagged("read")
 class _CountedStream(Stream):
     """Runs no Python code for a single record: each takes an item from an iterator that knows its length."""
 

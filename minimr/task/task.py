@@ -99,6 +99,7 @@ def run_attempt(task: Task, context: TaskContext) -> TaskResult:
     finally:
         if os.getpid() != process:
             _end_fork(sys.exc_info()[1])
+        context.meters.clear()  # They refer to the context, which could then not be freed at once.
         for close in context.closers:
             with suppress(OSError):
                 close()

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 from minimr.task import event_loop
 from minimr.task.user_context import calling_for
-from minimr.util.tags import tagged
 
 
 class RecordCalls(Protocol):
@@ -55,7 +54,6 @@ class CallPool:
             self._unfinished.discard(future)
             self._changed.notify()
 
-    @tagged("threads")
     def has_room_before(self, future: "Future[Iterable[Any]]") -> bool:
         """Waits until this call has ended or a thread is free, and tells whether the call is still running."""
         with self._changed:

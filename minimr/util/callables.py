@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -71,3 +72,20 @@ def function_name(function: Any) -> str:
     while isinstance(function, partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def wrapped_function(function: Any) -> Any:
+    """Inside any partials and decorators."""
+    for _ in range(10):  # An object may claim to have every attribute.
+        is_partial = isinstance(function, partial)
+        function = function.func if is_partial else getattr(function, "__wrapped__", function)
+    return function
+
+
+def code_of(function: Any) -> CodeType | None:
+    """None for a function that is written in C."""
+    with suppress(Exception):  # A user's object may raise anything for an attribute that it lacks.
+        function = wrapped_function(function)
+        code = getattr(function, "__code__", None) or type(function).__call__.__code__
+        return code if isinstance(code, CodeType) else None
+    return None

@@ -50,6 +50,12 @@ def is_in_memory(folder: str, root: str = "/") -> bool:
     )
 
 
+def core_wait() -> float | None:
+    """The seconds for which this thread has been ready to run, but had no core. Only Linux tells."""
+    numbers = _numbers("/proc/thread-self", "schedstat")
+    return numbers[1] / 1e9 if len(numbers) == 3 else None
+
+
 def resident_bytes() -> int:
     """Of this process."""
     try:
