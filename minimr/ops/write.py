@@ -12,10 +12,8 @@ from minimr.data.frames import schema_of
 from minimr.data.schema import Schema, types_of
 from minimr.errors import JobFailed
 from minimr.io.fs.remote import Url, is_url, without_secrets
-from minimr.io.write.committer import stored
-from minimr.io.write.limits import RollingWriter
 from minimr.io.write.named_files import FileWriter
-from minimr.io.write.writers import Writing
+from minimr.io.write.writers import RollingWriter, Writing, stored
 from minimr.ops.shards import in_shards
 from minimr.plan.context import PlanContext
 from minimr.plan.node import Node

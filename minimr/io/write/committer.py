@@ -13,23 +13,22 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from minimr.data.columns import folded
 from minimr.data.schema import NULL, wide_name
 from minimr.errors import InvalidJob, JobFailed, brief
 from minimr.io.formats import Part, Shape, append_file
-from minimr.io.fs.durable import sync, sync_all
+from minimr.io.fs.durable import sync
 from minimr.io.fs.remote import Url
 from minimr.io.fs.storage import File
 from minimr.io.read.folders import columns_in, partition_of
-from minimr.io.read.run_records import fingerprint, size_and_checksum
 from minimr.io.write.appends import Append, JobDigest
-from minimr.io.write.limits import gathered
 from minimr.io.write.named_files import refuse_clashes
-from minimr.io.write.writers import Writing
+from minimr.io.write.writers import Writing, stored
 from minimr.record import BAD_RECORDS_NAME, RECORD_NAME, REPORT_NAME, OutputRecord
+
+_LEEWAY = 1.25
 
 # What becomes of an output that is there: the setting `overwrite`, or it is appended to.
 Mode = bool | Literal["partitions", "append"]
@@ -288,24 +287,30 @@ class Committer:
             os.rename(self._drafted(REPORT_NAME, page), path)
 
 
+def gathered(parts: Sequence[Part], size: int) -> list[list[Part]]:
+    """Neighbours in one partition that together have not much over `size` bytes. Each task's last part is too small.
+
+    >>> parts = [Part("", 1, None, fingerprint=[size]) for size in (10, 3, 8, 5, 10)]
+    >>> list(map(len, gathered(parts, 10)))
+    [1, 2, 1, 1]
+    """
+    groups: list[list[Part]] = []
+    room = 0.0
+    for part in sorted(parts, key=lambda part: part.folder):
+        if not groups or part.folder != groups[-1][0].folder or (part.records and part.fingerprint[0] > room):
+            groups.append([])
+            room = size * _LEEWAY
+        groups[-1].append(part)
+        room -= part.fingerprint[0]
+    return groups
+
+
 def _key_type(names: set[str]) -> str:
     """The type as which values of all these can be read from their text."""
     if len(names := names - {NULL.name}) < 2:
         return next(iter(names), NULL.name)
     wide = set(map(wide_name, names))
     return next((name for name in ("int", "float", "decimal") if wide <= {"int", name}), "str")
-
-
-def stored(parts: Sequence[Part], workspace: str, writing: Writing, memory: int | None = None) -> list[Part]:
-    """Fingerprints parts that have just been written to local files, and syncs or uploads them."""
-    measure = partial(fingerprint, whole=not writing.one_file) if writing.has_parts else size_and_checksum
-    parts = [part._replace(fingerprint=measure(part.path)) for part in parts]
-    if isinstance(workspace, Url):
-        from minimr.io.fs.transfers import upload_parts
-
-        return upload_parts(parts, workspace, memory)
-    sync_all([part.path for part in parts])
-    return parts
 
 
 def refusal(output: str, fact: str, advice: str = "Choose another output.") -> InvalidJob:

@@ -23,8 +23,7 @@ from minimr.io.formats import Part, Shape
 from minimr.io.formats.lines import LineFormat
 from minimr.io.fs.compression import compress
 from minimr.io.read.folders import folder_for
-from minimr.io.write.limits import RollingWriter
-from minimr.io.write.writers import Writing, holding
+from minimr.io.write.writers import RollingWriter, Writing, holding
 
 Key = Any  # The text of one column's value, or None; a tuple of those for several columns.
 

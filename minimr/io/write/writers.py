@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from minimr.data.batch import Batch
@@ -10,11 +11,15 @@ from minimr.data.schema import ColumnType
 from minimr.errors import InvalidJob, JobFailed
 from minimr.io.formats import Format, Part, Shape, format_named, format_of_file
 from minimr.io.fs.compression import EXTENSIONS, compress, compression_of, packing, unpacked_name
+from minimr.io.fs.durable import sync_all
+from minimr.io.fs.remote import Url
+from minimr.io.read.run_records import fingerprint, size_and_checksum
 
 if TYPE_CHECKING:
     from minimr.config.spec import Output
 
 _NEARLY = 0.9
+_SLICES_PER_PART = 16  # A part's size is looked at so often, at least.
 _OF_TABLES = ("compression", "partition_by", "schema")
 # Other programs' kinds of file. Any other unknown extension, as in `run.2024` or `example.com`, names a folder.
 _UNWRITABLE = frozenset(
@@ -189,3 +194,55 @@ class PartWriter:
 
     def close(self) -> None:
         self._file.close()
+
+
+class RollingWriter:
+    """Starts a new part whenever one has `rows_per_file` or `bytes_per_file`. Without a limit, it writes just one."""
+
+    def __init__(self, writing: Writing, path: str, columns: Sequence[str] | None) -> None:
+        self._writing = writing
+        self._path = path
+        self._columns = columns
+        self._parts: list[Part] = []
+        self._current: PartWriter | None = None
+        self._stride = 1  # Under `bytes_per_file`, the records between two looks.
+
+    def _writer(self) -> PartWriter:
+        if self._current is None:
+            self._current = PartWriter(self._writing, f"{self._path}-{len(self._parts)}", self._columns)
+        return self._current
+
+    def write(self, batch: Batch) -> None:
+        rows, size = self._writing.rows_per_file, self._writing.bytes_per_file
+        start = 0
+        while start < batch.size:
+            writer = self._writer()
+            room = rows - writer.records if rows else self._stride if size else batch.size
+            some, before = batch.between(start, min(start + room, batch.size)), writer.size if size else 0
+            writer.write(some)
+            start += some.size
+            if size:
+                each = max((writer.size - before) / some.size, 1)
+                self._stride = max(1, min(2 * self._stride, int(size / _SLICES_PER_PART / each)))
+            if writer.records == rows or (size and writer.has_reached(size)):
+                self._parts += writer.finish()
+                self._current = None
+
+    def finish(self) -> list[Part]:
+        return self._parts + self._writer().finish() if self._current or not self._parts else self._parts
+
+    def close(self) -> None:
+        if self._current:
+            self._current.close()
+
+
+def stored(parts: Sequence[Part], workspace: str, writing: Writing, memory: int | None = None) -> list[Part]:
+    """Fingerprints parts that have just been written to local files, and syncs or uploads them."""
+    measure = partial(fingerprint, whole=not writing.one_file) if writing.has_parts else size_and_checksum
+    parts = [part._replace(fingerprint=measure(part.path)) for part in parts]
+    if isinstance(workspace, Url):
+        from minimr.io.fs.transfers import upload_parts
+
+        return upload_parts(parts, workspace, memory)
+    sync_all([part.path for part in parts])
+    return parts
