@@ -9,7 +9,7 @@ from itertools import groupby, islice, takewhile
 from typing import Any, BinaryIO
 
 from minimr.config.spec import Settings, SourceOptions
-from minimr.io.formats import format_named
+from minimr.io.formats import format_named, weight_of
 from minimr.io.fs.remote import Url
 from minimr.io.fs.scratch import Scratch
 from minimr.io.fs.storage import SMALL_FILE, File, Version, close_archives, is_archive, reading
@@ -33,7 +33,6 @@ from minimr.io.read.splits import (
     goals_of,
     pieces_of,
     plan_splits,
-    weight_of,
 )
 from minimr.ops.read import Splits, differing
 from minimr.ops.scans import BoundaryScan, Inspection, UnpackingTask

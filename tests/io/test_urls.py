@@ -164,7 +164,7 @@ def test_a_run_killed_at_any_step_leaves_one_whole_output(bucket, inline, old, m
         return result
 
     with monkeypatch.context() as patch:
-        patch.setattr(transfers, "_REQUESTS_AT_ONCE", 1)
+        patch.setattr(transfers, "REQUESTS_AT_ONCE", 1)
         patch.setattr(remote.Url, "call", noting)
         write("new", overwrite=True)
     seen = []

@@ -87,9 +87,8 @@ class Part(NamedTuple):
     fingerprint: Sequence[int] = ()
     remote: bool = False  # It has been uploaded, and `path` is a URL.
     name: str = ""  # Its path within the output, if its record has said so.
-    key_types: tuple[
-        tuple[str, str], ...
-    ] = ()  # The partition columns, with each type that its task has seen there.
+    # The partition columns, with each type that its task has seen there.
+    key_types: tuple[tuple[str, str], ...] = ()
 
 
 class Writer:
@@ -155,9 +154,9 @@ class Format:
         """All names that the file's records have, if that is quick to tell."""
         return layout.columns
 
-    def blocks(self, file: File) -> int:
-        """An estimate, for a file that is read whole."""
-        return ceil_div(file.size * (USUAL_PACKING if compression_of(file.path) else 1), BLOCK)
+    def blocks(self, file: File, size: int = BLOCK) -> int:
+        """An estimate of its blocks of `size` bytes, for a file that is read whole."""
+        return ceil_div(weight_of(file), size)
 
     def read(self, piece: Piece, request: Request) -> Reading:
         """A block must hold the same records each time, whichever block the reading starts from."""
@@ -181,10 +180,9 @@ class Format:
 
     def parsed(self, records: list[Any], layout: Layout, columns: Sequence[str] | None) -> Parsed:
         """Some of what `records` gave, as a batch."""
-        batch = (
-            Rows(records) if columns is None else Columns(columns, columns_of(records, columns), len(records))
-        )
-        return Parsed(batch, {})
+        if columns is None:
+            return Parsed(Rows(records), {})
+        return Parsed(Columns(columns, columns_of(records, columns), len(records)), {})
 
     def writer(self, file: BinaryIO, columns: Sequence[str] | None, codec: str | None) -> Writer:
         """`codec` matters only to a format that has `codecs`."""
@@ -196,9 +194,8 @@ class Format:
 
     def common_shape(self, parts: Sequence[Part]) -> Shape:
         """That all parts of one output must have."""
-        return Shape(
-            tuple(dict.fromkeys(name for part in parts for name in part.shape.columns or ())) or None
-        )
+        names = dict.fromkeys(name for part in parts for name in part.shape.columns or ())
+        return Shape(tuple(names) or None)
 
     def beside(self, shape: Shape, written: File) -> Shape:
         """That which parts of this shape must get, to stand beside a file that the output keeps."""
@@ -220,6 +217,11 @@ class Format:
         shape = writer.finish()
         target.flush()
         return shape
+
+
+def weight_of(file: File) -> int:
+    """About its size once it is unpacked."""
+    return file.size * (USUAL_PACKING if compression_of(file.path) else 1)
 
 
 def no_line(first: int, position: int) -> None:

@@ -111,9 +111,8 @@ def _table_start(reading: Reading) -> int | None:
     row of names, if a comment or a blank row lies right above that.
     """
     rows = reading.rows
-    width = max((count, filled) for filled, count in Counter(row.filled for row in rows[1:] or rows).items())[
-        1
-    ]
+    widths = Counter(row.filled for row in rows[1:] or rows)
+    width = max(widths, key=lambda filled: (widths[filled], filled))
     if width < 2:
         return None
     most = max(
@@ -193,21 +192,15 @@ def _data_in_first_row(rows: list[SampleRow], missing: Sequence[str]) -> str | N
     alike = []
     for position, kind in kinds.items():
         cell, others = _cell(first, position), _kinds(below, position, missing)
-        if (
-            below
-            and re.fullmatch(r"0\d+", cell)
-            and all(len(_cell(row, position)) != len(cell) for row in below)
-        ):
+        lengths = {len(_cell(row, position)) for row in below}
+        if below and re.fullmatch(r"0\d+", cell) and len(cell) not in lengths:
             continue  # Codes that are padded with zeros have one length.
         if 2 * others.count(kind) > len(others) or not below:
             alike.append(position)
     if not alike or stands_out(rows, missing):
         return None
-    if (
-        0 not in kinds
-        and _is_series(first, alike)
-        and not (below and all(_is_series(row, alike) for row in below))
-    ):
+    all_series = below and all(_is_series(row, alike) for row in below)
+    if 0 not in kinds and _is_series(first, alike) and not all_series:
         return None
     if _are_years([first], alike) and not (below and _are_years(below, alike)):
         return None
@@ -279,12 +272,9 @@ def table_layout(head: Head, layout: Layout, options: ReadOptions, format: RowFo
     if not options.header:
         header_fields(head, reading.layout, reading.rows[0])  # Wrong bytes are the better explanation.
         if (value := _data_in_first_row(reading.rows, options.missing)) is not None:
-            refuse(
-                head,
-                reading.rows[0],
-                f"The first row looks like a record, not a header: it holds {value!r}. "
-                "If the file has no header, set `columns`. If it is the header, set `header: true`.",
-            )
+            doubt = f"The first row looks like a record, not a header: it holds {value!r}."
+            advice = "If the file has no header, set `columns`. If it is the header, set `header: true`."
+            refuse(head, reading.rows[0], f"{doubt} {advice}")
     return _with_header(head, reading)
 
 
@@ -404,11 +394,8 @@ def _with_header(head: Head, reading: Reading) -> Layout:
                 names[position] = f"column_{position + 1}"
     for name, count in Counter(names).items():
         if count > 1:
-            refuse(
-                head,
-                header,
-                f"The header has {name!r} {'twice' if count == 2 else f'{count} times'}. {advice}",
-            )
+            times = "twice" if count == 2 else f"{count} times"
+            refuse(head, header, f"The header has {name!r} {times}. {advice}")
     spare = max(len(fields) - len(names), _spare(rows, len(names)))
     start = head.offset + header.record.end
     return layout._replace(start=start, columns=tuple(names), spare=spare, header=trimmed(fields))

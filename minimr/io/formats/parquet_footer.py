@@ -20,9 +20,8 @@ _COLUMNS, _GROUP_OFFSETS, _ORDINAL = 1, (5,), 7  # Of a row group.
 _DETAILS, _CHUNK_OFFSETS = 3, (2,)  # Of a column's chunk.
 _PAGE_OFFSETS = (9, 10, 11)  # Of a chunk's details.
 
-Struct = dict[
-    int, list[Any]
-]  # By field number: its type and its value. A list's value is its items' type, and them.
+# By field number: its type and its value. A list's value is its items' type, and them.
+Struct = dict[int, list[Any]]
 
 
 def concatenate(paths: Sequence[str], target: BinaryIO) -> None:

@@ -56,6 +56,7 @@ def first_bytes(file: File, layout: Layout, stated: bool) -> bytes:
     if layout.verbatim:
         return first
     path, encoding = file.path, layout.encoding
+    is_vouched = stated and encoding == "utf-8"  # The job says that odd bytes are data.
     if known := _any_signature().match(first):
         _, what, advice = _SIGNATURES[(known.lastindex or 0) - 1]
         raise JobFailed(f"{path} is not text but {what}. {advice}.")
@@ -65,14 +66,12 @@ def first_bytes(file: File, layout: Layout, stated: bool) -> bytes:
                 f"{path}, line 1: The file starts with the byte-order mark of {marked}, so it is not "
                 f"{encoding} text. Set `encoding` to {marked}."
             )
-    elif not (encoding.startswith(("utf-16", "utf-32")) or (stated and encoding == "utf-8")) and _is_wide(
-        first
-    ):
+    elif not (encoding.startswith(("utf-16", "utf-32")) or is_vouched) and _is_wide(first):
         raise JobFailed(
             f"{path}, line 1: The file has zero bytes between its characters, as UTF-16 has. Set "
             "`encoding` to the file's own, such as utf-16-le or utf-16-be, or to utf-8 if they are data."
         )
-    elif not (layout.recoded or (stated and encoding == "utf-8")) and _is_binary(first):
+    elif not (layout.recoded or is_vouched) and _is_binary(first):
         raise JobFailed(
             f"{path} is not text: it starts with binary data. {_WHOLE}. If it is damaged text, set "
             "`encoding: utf-8` and `errors: replace`."

@@ -10,7 +10,7 @@ from minimr.io.formats import Format, Parsed, Part, Piece, Reading, Request
 from minimr.io.formats.lines import Parser
 from minimr.io.formats.rows import RowFormat, no_columns
 from minimr.io.fs.storage import File
-from minimr.io.read.layout import Layout
+from minimr.io.read.layout import BLOCK, Layout
 from minimr.io.read.streams import open_whole, with_line_feeds, wrong_encoding
 from minimr.util.units import format_size
 
@@ -124,7 +124,7 @@ class WholeFiles(Format):
             place = Place(0, 0, 1, 1)
             yield InputBatch(place, Rows([record]), file.path, None, partial(range, 1), _describe)
 
-    def blocks(self, file: File) -> int:
+    def blocks(self, file: File, size: int = BLOCK) -> int:
         return 1
 
 

@@ -6,8 +6,10 @@ import shutil
 import sys
 from contextlib import suppress
 
+from minimr.io.fs.remote import concurrently
+
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
-_SYNCING_THREADS = 16
+_FEW_FILES = 16
 
 
 def sync_descriptor(descriptor: int) -> None:
@@ -35,14 +37,7 @@ def sync(path: str) -> None:
 
 def sync_all(paths: list[str]) -> None:
     """Many files are synced side by side, so that the file system can write them in one commit."""
-    if len(paths) <= _SYNCING_THREADS:
-        for path in paths:
-            sync(path)
-        return
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_SYNCING_THREADS) as pool:
-        list(pool.map(sync, paths))
+    concurrently(sync, paths, _FEW_FILES if len(paths) > _FEW_FILES else 1)
 
 
 def link_or_copy(source: str, target: str) -> None:

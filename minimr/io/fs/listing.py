@@ -5,26 +5,11 @@ A folder is listed whole or not at all: whatever goes wrong is raised, where `gl
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 from minimr.errors import InvalidJob
-from minimr.io.fs.remote import AccessDenied, Url
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-_REQUESTS_AT_ONCE = 16
-
-
-def concurrently(request: Callable[[T], R], items: Sequence[T], threads: int = _REQUESTS_AT_ONCE) -> list[R]:
-    """For calls that mostly wait for a server."""
-    if len(items) < 2:
-        return list(map(request, items))
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(request, items))
+from minimr.io.fs.remote import REQUESTS_AT_ONCE, AccessDenied, Url, concurrently
 
 
 class Folder:
@@ -153,7 +138,7 @@ class RemoteFolder(Folder):
         pending = [own for own in subfolders if isinstance(own, RemoteFolder) and not own._is_listed]
         if not (deep and self.path.is_object_store):
             concurrently(Folder.load, pending)
-        elif len(pending) > max(_REQUESTS_AT_ONCE, len(self._folders) // 2):
+        elif len(pending) > max(REQUESTS_AT_ONCE, len(self._folders) // 2):
             self._list_deep()  # One paged listing takes far fewer requests than one for each.
         else:
             concurrently(RemoteFolder._list_deep, pending)

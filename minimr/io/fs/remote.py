@@ -4,7 +4,7 @@ import io
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from minimr.errors import InvalidJob, JobFailed
@@ -12,6 +12,7 @@ from minimr.io.fs import web
 
 T = TypeVar("T")
 
+REQUESTS_AT_ONCE = 16
 _TRIES = 4
 _FIRST_PAUSE = 0.2
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ValueError, TypeError)
@@ -28,11 +29,24 @@ _STAMPS = (
     "Last-Modified",
 )
 _NO_CHARACTER = "\uffff"
-_PACKAGES = {"s3": "minimr's `s3` extra, or s3fs itself", "s3a": "minimr's `s3` extra, or s3fs itself"}
 
 
 class AccessDenied(JobFailed):
     """The credentials do not allow a request."""
+
+
+def changed(path: str) -> JobFailed:
+    return JobFailed(f"{path} has been replaced or changed since the job began.")
+
+
+def concurrently(call: Callable[[Any], T], items: Sequence[Any], threads: int = REQUESTS_AT_ONCE) -> list[T]:
+    """For calls that mostly wait for a server or a disk."""
+    if len(items) < 2 or threads < 2:
+        return list(map(call, items))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(call, items))
 
 
 def is_url(path: str) -> bool:
@@ -82,9 +96,13 @@ class Url(str):
         return self[:8].lower().startswith(("http://", "https://"))
 
     @property
+    def is_s3(self) -> bool:
+        return self.startswith(("s3://", "s3a://"))
+
+    @property
     def is_object_store(self) -> bool:
         """Whether its folders are only parts of names, so that one paged listing covers any depth."""
-        return self.startswith(("s3://", "s3a://", "gs://", "gcs://"))
+        return self.is_s3 or self.startswith(("gs://", "gcs://"))
 
     def _resolved(self) -> tuple[Any, str]:
         """The file system, and the path in it."""
@@ -105,8 +123,7 @@ class Url(str):
             try:
                 return action(*self._resolved())
             except ImportError as error:
-                package = _PACKAGES.get(self.partition(":")[0])
-                advice = f"Install {package}" if package else error
+                advice = "Install minimr's `s3` extra, or s3fs itself" if self.is_s3 else error
                 raise InvalidJob(f"{self} needs a package that is missing. {advice}.") from None
             except Exception as error:  # Each file system has error classes of its own.
                 if _is_lasting(error) or pause >= _FIRST_PAUSE * 3 ** (_TRIES - 1):
@@ -176,7 +193,7 @@ class Url(str):
 
         return self.call("list", listing)
 
-    def below(self) -> dict[str, dict[str, Any]]:
+    def below(self, required: bool = False) -> dict[str, dict[str, Any]]:
         """The facts about all files below this folder, by relative path."""
 
         def listing(fs: Any, path: str) -> dict[str, dict[str, Any]]:
@@ -192,16 +209,11 @@ class Url(str):
             return self.call("list", listing)
         # Elsewhere fsspec's `find` walks the folders, and leaves out those that it fails to list.
         found: dict[str, dict[str, Any]] = {}
-        pending = [""]
-        while pending:
-            folder = pending.pop()
-            for name, info in (
-                (self / folder[:-1]).children(required=True) if folder else self.children()
-            ).items():
-                if name.endswith("/"):
-                    pending.append(folder + name)
-                else:
-                    found[folder + name] = info
+        for name, info in self.children(required).items():
+            if name.endswith("/"):
+                found |= {name + inner: own for inner, own in (self / name[:-1]).below(required=True).items()}
+            else:
+                found[name] = info
         return found
 
 
@@ -268,7 +280,7 @@ class RemoteBytes(SizedReader):
             start, end = self._position, min(self._position + self._reach, self._size)
             data = self._url.call("read", lambda fs, path: fs.cat_file(path, start=start, end=end))
             if len(data) != end - start:
-                raise JobFailed(f"{self._url} has been replaced or changed since the job began.")
+                raise changed(self._url)
             self._fetched = start, data
         part = memoryview(data)[self._position - start :][: len(buffer)]
         buffer[: len(part)] = part

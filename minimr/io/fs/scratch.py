@@ -49,12 +49,10 @@ def scratch_parent(setting: str | None) -> str:
 class Scratch:
     def __init__(self, parent: str | None) -> None:
         parent = scratch_parent(parent)
-        # A host clears up only after itself, since it may not see another host's locks.
-        prefix = f"minimr-scratch-{host_marker()}-"
         try:
-            _clear_dead_runs(parent, prefix)
+            _clear_dead_runs(parent)
             while True:
-                self.path = tempfile.mkdtemp(prefix=prefix, dir=parent)
+                self.path = tempfile.mkdtemp(prefix=_prefix(), dir=parent)
                 self._lock = FolderLock(self.path)
                 # Another run may clear it in the moment before it is locked.
                 with suppress(FileNotFoundError):
@@ -64,21 +62,22 @@ class Scratch:
             raise scratch_failure(parent, error) from None
 
     def remove(self) -> None:
-        if self._lock.held:
-            self._lock.release()
+        self._lock.release()
 
 
-def _clear_dead_runs(parent: str, prefix: str) -> None:
+def _prefix() -> str:
+    """A host clears up only after itself, since it may not see another host's locks."""
+    return f"minimr-scratch-{host_marker()}-"
+
+
+def _clear_dead_runs(parent: str) -> None:
+    prefix = _prefix()
     for name in os.listdir(parent):
-        lock = FolderLock(os.path.join(parent, name))
-        if name.startswith(KEPT_PREFIX) and (has_expired(lock.folder) or _has_no_journal(lock.folder)):
-            remove_kept(lock.folder)
+        lock = FolderLock(folder := os.path.join(parent, name))
+        if name.startswith(KEPT_PREFIX) and (has_expired(folder) or _has_no_journal(folder)):
+            remove_kept(folder)
         with suppress(OSError):  # It is gone already, or not yet locked.
-            if (
-                name.startswith(prefix)
-                and os.lstat(lock.folder).st_uid == os.getuid()
-                and lock.acquire(False)
-            ):
+            if name.startswith(prefix) and os.lstat(folder).st_uid == os.getuid() and lock.acquire(False):
                 lock.release()
 
 
@@ -94,9 +93,8 @@ def has_expired(kept: str) -> bool:
 
 def _has_no_journal(kept: str) -> bool:
     """Whether a master on this host has made the folder, and has not lasted long enough to keep anything."""
-    return os.path.exists(os.path.join(kept, host_marker())) and not os.path.exists(
-        os.path.join(kept, JOURNAL_NAME)
-    )
+    marker, journal = os.path.join(kept, host_marker()), os.path.join(kept, JOURNAL_NAME)
+    return os.path.exists(marker) and not os.path.exists(journal)
 
 
 def remove_kept(kept: str) -> bool:
@@ -119,5 +117,5 @@ def make_kept_folder(kept: str, scratch: str) -> None:
     parent = os.path.dirname(kept)
     with suppress(OSError):
         if is_in_memory(scratch) or not is_in_memory(parent):
-            _clear_dead_runs(parent, f"minimr-scratch-{host_marker()}-")
+            _clear_dead_runs(parent)
             os.mkdir(kept, 0o700)

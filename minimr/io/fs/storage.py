@@ -10,7 +10,7 @@ from zlib import crc32
 
 from minimr.errors import JobFailed, MinimrError
 from minimr.io.fs.compression import Unpacking, compression_of
-from minimr.io.fs.remote import RemoteBytes, SizedReader, Url, stamp_of, without_secrets
+from minimr.io.fs.remote import RemoteBytes, SizedReader, Url, changed, stamp_of, without_secrets
 from minimr.record import OutputRecord
 
 SMALL_FILE = 1_000_000  # Up to this size, a remote file is fetched in one request.
@@ -31,10 +31,6 @@ def reading(name: str) -> Iterator[None]:
     except Exception as error:  # Each decompressor has an error class of its own.
         cause = without_secrets(str(getattr(error, "strerror", None) or error))
         raise JobFailed(f"Cannot read {name}: {cause}.") from None
-
-
-def _changed(path: str) -> JobFailed:
-    return JobFailed(f"{path} has been replaced or changed since the job began.")
 
 
 class Version(NamedTuple):
@@ -69,7 +65,7 @@ class Version(NamedTuple):
             status.st_size == self.size or _edges(descriptor, self.size) != self.edges
         )
         if replaced or rewritten:
-            raise _changed(path)
+            raise changed(path)
 
 
 def _edges(descriptor: int, size: int) -> int:
@@ -150,7 +146,7 @@ class File(NamedTuple):
         if isinstance(self.source, Url):
             data = self.source.content() if self.size else b""
             if data is None or len(data) != self.size:
-                raise _changed(self.path)
+                raise changed(self.path)
             return self._replace(data=data)
         with self._opened() as file, reading(self.path):
             return self._replace(data=file.read(self.size))
@@ -187,7 +183,7 @@ class File(NamedTuple):
 
     def _check_remote(self, url: Url) -> None:
         if (info := url.info()) is None or File.remote(url, info).version != self.version:
-            raise _changed(self.path)
+            raise changed(self.path)
 
     def identity(self) -> tuple[Any, ...] | None:
         """The same in every run for as long as the file stays the same. None if nothing would tell a change."""

@@ -11,15 +11,12 @@ from fsspec import AbstractFileSystem
 
 from minimr.errors import JobFailed
 from minimr.io.formats import Part
-from minimr.io.fs.listing import concurrently
-from minimr.io.fs.remote import Url
+from minimr.io.fs.remote import REQUESTS_AT_ONCE, Url, concurrently
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 CONDITION_FAILED = "PreconditionFailed"
 
-_REQUESTS_AT_ONCE = 16
 _MIB = 1 << 20
 _LEAST_BLOCK = 5 * _MIB  # S3 takes a file in at most 10,000 blocks of at least this size.
 _MOST_BLOCKS = 9_000
@@ -33,11 +30,10 @@ def has_folders(url: Url) -> bool:
     return not url.call("reach", lambda fs, _: fs.async_impl)
 
 
-def for_each(
-    url: Url, action: Callable[[T], R], items: Sequence[T], threads: int = _REQUESTS_AT_ONCE
-) -> list[R]:
+def for_each(url: Url, action: Callable[[Any], T], items: Sequence[Any], most: int | None = None) -> list[T]:
     """Side by side on an object store. Elsewhere, each thread would need a connection of its own."""
-    return concurrently(action, items, 1 if has_folders(url) else min(threads, _REQUESTS_AT_ONCE))
+    threads = min(most or REQUESTS_AT_ONCE, REQUESTS_AT_ONCE)
+    return concurrently(action, items, 1 if has_folders(url) else threads)
 
 
 def _write(url: Url, action: Callable[[Any, str], T]) -> T:

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from minimr.errors import InvalidJob, JobFailed
 from minimr.io.fs import web
-from minimr.io.fs.listing import Folder, LocalFolder, RemoteFolder, concurrently, is_hidden, without_slash
-from minimr.io.fs.remote import AccessDenied, Url, is_url, stamp_of
+from minimr.io.fs.listing import Folder, LocalFolder, RemoteFolder, is_hidden, without_slash
+from minimr.io.fs.remote import AccessDenied, Url, concurrently, is_url, stamp_of
 from minimr.io.fs.storage import SMALL_FILE, File
 from minimr.io.read.folders import columns_in
 from minimr.io.read.published import files_to_read

@@ -49,15 +49,11 @@ def check_one_format(name: str, files: Iterable[File], options: ReadOptions, is_
         way = "Extract the archive, and name the files to read with a glob"
     else:
         glob = f"{name.rstrip('/')}/**/*" if is_folder else name.removesuffix("*") + "*"
-        ending = _ending(file.archive.path if file.archive else file.path)
+        path = (file.archive or file).path
+        ending = path[len(os.path.splitext(unpacked_name(path))[0]) :]  # With that of its compression.
         narrowed = f", such as {glob + ending!r}" if is_folder or name.endswith("*") else ""
         way = f"Name the files to read with a glob{narrowed}"
     raise InvalidJob(f"{name} mixes formats: {kinds}. {way}, or set `format` if they are all alike.")
-
-
-def _ending(path: str) -> str:
-    """Its extension, with that of its compression."""
-    return path[len(os.path.splitext(unpacked_name(path))[0]) :]
 
 
 def _check_not_pointer(file: File, options: ReadOptions) -> File:
@@ -128,10 +124,6 @@ def check_keys(path: str, format: str, options: ReadOptions) -> None:
 
 
 def codec_name(encoding: str | None) -> str:
-    try:
-        "a".encode(encoding or "utf-8")
-    except (LookupError, UnicodeError):
-        raise InvalidJob(f"`encoding`: there is no text encoding {encoding!r}.") from None
     return codecs.lookup(encoding or "utf-8").name.removesuffix("-sig")
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from minimr.data.batch import BadRecord, Batch, Rows
@@ -30,17 +31,14 @@ def files_to_read(root: str, files: Sequence[File], folders: Mapping[str, Collec
     `root` is the folder that the listing began in: a local path or a `Url`. `folders` maps each folder that is
     read whole, by its path as `File.path` has it, to all names in it, hidden ones too.
     """
-    records = (
-        RunRecords(lambda path: _beside(root, path).content()) if isinstance(root, Url) else RunRecords()
-    )
+    records = RunRecords(partial(_content_beside, root)) if isinstance(root, Url) else RunRecords()
     by_path = {file.path: file for file in files if not records.is_sidecar(file.path)}
     outputs = {folder for folder, names in folders.items() if MANIFEST_NAME in names or RECORD_NAME in names}
     pending: set[str] = set()
     for folder in sorted(outputs):
         if isinstance(root, Url):
-            pending.update(
-                f"{folder}/{name}" for name in pending_in(records.content(f"{folder}/{MANIFEST_NAME}"))
-            )
+            arriving = pending_in(records.content(f"{folder}/{MANIFEST_NAME}"))
+            pending.update(f"{folder}/{name}" for name in arriving)
         if (manifest := records.manifest_of(folder)) and manifest["format"] == "file":
             outputs.remove(folder)  # Its files are no parts, but are read like anyone's.
         elif manifest:
@@ -60,11 +58,7 @@ def _check_parts(folder: str, manifest: OutputRecord, files: Mapping[str, File])
         forms = (name, unpacked_name(name), *(f"{name}.{extension}" for extension in EXTENSIONS.values()))
         file = next(filter(None, (files.get(f"{folder}/{form}") for form in forms)), None)
         if file is None or _has_changed(file, folder, name, written):
-            fault = (
-                f"lacks {name}"
-                if file is None
-                else f"has a part that was changed since it was written, {name}"
-            )
+            fault = f"has a part that was changed since it was written, {name}" if file else f"lacks {name}"
             glob = "/".join([folder, *"*" * (1 + name.count("/"))])
             raise InvalidJob(
                 f"The output {folder} {fault}. To read the parts as they are, use the glob {glob!r}."
@@ -99,9 +93,9 @@ def _if_committed(file: File, records: RunRecords, outputs: Collection[str]) -> 
     return file
 
 
-def _beside(url: Url, shown: str) -> Url:
-    """The URL that is shown so, with the credentials of another on the same host."""
-    return Url("/".join([*url.address.split("/")[:3], *shown.split("/")[3:]]), url.options)
+def _content_beside(url: Url, shown: str) -> bytes | None:
+    """Of the URL that is shown so, with the credentials of another on the same host."""
+    return Url("/".join([*url.address.split("/")[:3], *shown.split("/")[3:]]), url.options).content()
 
 
 class Published(NamedTuple):

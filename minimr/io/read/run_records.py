@@ -139,23 +139,16 @@ class RunRecords:
     def _find_candidates(self, path: str) -> Iterator[tuple[OutputRecord, str, list[int]]]:
         """The written files that this one may be, by record and name, with its own fingerprint."""
         folder, own = os.path.split(path)
-        real = (
-            os.path.realpath(path) if os.path.islink(path) else os.path.join(self._real_folder(folder), own)
-        )
-        for place in dict.fromkeys((path, real)):
-            folder, own = os.path.split(place)
-            part, found = unpacked_name(own), []
+        real = os.path.join(self._real_folder(folder), own)
+        for place in dict.fromkeys((path, os.path.realpath(path) if os.path.islink(path) else real)):
+            own, found = os.path.basename(place), []
             for root, name in folders_above(place) if own.startswith("part-") else ():
                 if output := self.manifest_of(root):
-                    found += [
-                        (output, n)
-                        for n in dict.fromkeys((name, unpacked_name(name)))
-                        if n in output["files"]
-                    ]
+                    names = dict.fromkeys((name, unpacked_name(name)))
+                    found += [(output, name) for name in names if name in output["files"]]
             if format := format_of_file(own):
                 # The file may have been renamed with its record, or compressed.
-                unpacked = os.path.join(folder, part)
-                ways = (*reversed(sidecars_of(place, True)), sidecars_of(unpacked, True)[1])
+                ways = (*reversed(sidecars_of(place, True)), sidecars_of(unpacked_name(place), True)[1])
                 outputs = [output for way in ways for output in self.outputs_in(way[RECORD_NAME])]
                 for output in sorted(outputs, key=lambda output: own not in output["files"]):
                     found += [(output, name) for name in output["files"] if format_of_file(name) == format]

@@ -10,11 +10,10 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from minimr.data.batch import NO_TASK, BadRecord, Batch, Columns, InputBatch, ReadContext
+from minimr.data.batch import NO_TASK, BadRecord, Batch, Columns, InputBatch, Place, ReadContext
 from minimr.data.schema import wide_name
 from minimr.errors import JobFailed
-from minimr.io.formats import USUAL_PACKING, Piece, Reading, Request, format_named
-from minimr.io.fs.compression import compression_of
+from minimr.io.formats import Piece, Reading, Request, format_named, weight_of
 from minimr.io.fs.storage import File, close_archives, prefetched, reading
 from minimr.io.read.boundaries import Crossing, chunks, crossing
 from minimr.io.read.conversion import Faults, converters, with_types
@@ -83,7 +82,7 @@ def pieces_of(
                 yield Piece(file, layout._replace(groups=(), schema=()), start, stop, size, blocks)
                 start, size, blocks = stop, 0, 0
     elif not format.can_cut(file, layout):
-        yield Piece(file, layout, 0, None, file.size, ceil_div(format.blocks(file) * BLOCK, layout.block))
+        yield Piece(file, layout, 0, None, file.size, format.blocks(file, layout.block))
     else:
         start, inside = layout.start, False
         for cut in (*crossed, Crossing(file.size)):
@@ -95,10 +94,8 @@ def pieces_of(
 
 def unpacked(file: File, layout: Layout, store: Callable[[bytes], Any]) -> Iterator[AnyPiece]:
     """Reads a file that cannot be cut, and gives pieces that need not read it again."""
-    from minimr.io.formats.lines import LineFormat
-
     format = format_named(layout.format)
-    if isinstance(format, LineFormat) and file.size:
+    if format.has_lines and file.size:
         with open_whole(file, layout) as stream:
             line = 1 + pass_lines(stream, layout.start)
             for chunk in chunks(stream, layout, layout.start, line, _UNPACKED_SIZE):
@@ -106,13 +103,11 @@ def unpacked(file: File, layout: Layout, store: Callable[[bytes], Any]) -> Itera
                 yield Unpacked(file, layout, size, ceil_div(size, layout.block), place, store(chunk.data))
     elif file.in_solid_archive and 0 < file.size <= layout.max_record_size:
         with file.open() as stored, reading(file.path):
-            yield Unpacked(file, layout, file.size, format.blocks(file), None, store(stored.read()))
+            yield Unpacked(
+                file, layout, file.size, format.blocks(file, layout.block), None, store(stored.read())
+            )
     else:
         yield from pieces_of(file, layout)
-
-
-def weight_of(file: File) -> int:
-    return file.size * (USUAL_PACKING if compression_of(file.path) else 1)
 
 
 def plan_splits(
@@ -236,9 +231,7 @@ def _renumbered(items: Reading, base: int, limit: int | None, total: int) -> Rea
             if block != current:
                 current, before, size = block, before + size, block_size
             block, first, block_size = limit - 1, before + first, before + block_size
-        yield item._replace(
-            place=type(item.place)(base + block, first, block_size, total if limit else base + blocks)
-        )
+        yield item._replace(place=Place(base + block, first, block_size, total if limit else base + blocks))
 
 
 def columns_with_folders(file: File, layout: Layout) -> tuple[str, ...] | None:
@@ -283,26 +276,21 @@ class _FolderColumns:
                 if isinstance(record, dict):
                     record.update([pair for pair in self._values.items() if pair[0] not in record])
             return batch
-        added = {
-            name: value
-            for name, value in self._values.items()
-            if name in (self._requested_columns or self._values)
-        }
-        if self._requested_columns is not None and not self._requested_columns:
+        wanted = self._requested_columns
+        if wanted is not None and not wanted:
             return batch
+        added = {name: value for name, value in self._values.items() if wanted is None or name in wanted}
         names = (*batch.names, *added)
         if batch.names and (table := batch.arrow()) is not None:
             from minimr.data.frames import arrow_batch, import_pyarrow
             from minimr.data.inference import inferred
 
             for name, value in added.items():
-                table = table.append_column(
-                    name, import_pyarrow().repeat(inferred([value], name)[0], batch.size)
-                )
+                column = import_pyarrow().repeat(inferred([value], name)[0], batch.size)
+                table = table.append_column(name, column)
             batch = arrow_batch(table)
         else:
-            batch = Columns(
-                names, [*batch.columns(), *([value] * batch.size for value in added.values())], batch.size
-            )
-        order = tuple(self._requested_columns or names)
+            columns = [*batch.columns(), *([value] * batch.size for value in added.values())]
+            batch = Columns(names, columns, batch.size)
+        order = tuple(wanted or names)
         return batch if order == names else batch.select(list(map(names.index, order)), order)

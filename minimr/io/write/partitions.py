@@ -34,9 +34,7 @@ def partition_writer(
     writing: Writing, path: str, columns: Sequence[str] | None, memory: int
 ) -> "PartitionWriter":
     """The parts' paths start with `path`."""
-    appends_lines = isinstance(writing.kind, LineFormat) and not (
-        writing.rows_per_file or writing.bytes_per_file
-    )
+    appends_lines = writing.kind.has_lines and not (writing.rows_per_file or writing.bytes_per_file)
     return (_Lines if appends_lines else _Batches)(writing, path, columns, memory)
 
 
@@ -87,12 +85,9 @@ class PartitionWriter:
         for name, column in zip(self._writing.partition_by, columns):
             if not (kinds := set(map(type, column))) <= {str, type(None)}:
                 column = plain_column(list(column), kinds)
-                kinds, own = set(map(type, column)), texts_of(column, "partitioned")
-                column = (
-                    [None if value is None else text for value, text in zip(column, own)]
-                    if "" in own
-                    else own
-                )
+                kinds, values, column = set(map(type, column)), column, texts_of(column, "partitioned")
+                if "" in column:
+                    column = [None if value is None else text for value, text in zip(values, column)]
             self._key_types.update((name, self._type_name(name, kind)) for kind in kinds)
             texts.append(column)
         return texts[0] if len(texts) == 1 else list(zip(*texts))
@@ -168,15 +163,13 @@ class _Lines(PartitionWriter):
 
     def _finished(self) -> list[Part]:
         self._flush()
-        final = Shape(self._encoder.columns)
-        return [
-            part
-            if part.shape.columns == final.columns
-            else self._writing.refitted(
-                part._replace(shape=part.shape._replace(columns=final.columns, ragged=True)), final
-            )
-            for part in self._parts.values()
-        ]
+        columns, parts = self._encoder.columns, []
+        for part in self._parts.values():
+            if part.shape.columns != columns:  # A later record has brought a new one.
+                ragged = part.shape._replace(columns=columns, ragged=True)
+                part = self._writing.refitted(part._replace(shape=ragged), Shape(columns))
+            parts.append(part)
+        return parts
 
 
 class _Batches(PartitionWriter):
@@ -196,9 +189,8 @@ class _Batches(PartitionWriter):
         if (table := batch.arrow()) is not None:
             self._size += table.nbytes
         else:  # Python's objects take several times as much room as their pickle.
-            self._size += (
-                6 * len(pickle.dumps(few := batch.slice(0, min(batch.size, 16)))) * batch.size // few.size
-            )
+            few = batch.slice(0, min(batch.size, 16))
+            self._size += 6 * len(pickle.dumps(few)) * batch.size // few.size
         if self._size > self._memory // 2:
             for key, own in self._groups():
                 self._aside.append(own, own.size)
@@ -236,10 +228,8 @@ class _Batches(PartitionWriter):
         sizes = codes.value_counts().field("counts")
         starts = compute.subtract(compute.cumulative_sum(sizes), sizes)
         table = table.take(compute.array_sort_indices(codes))
-        rest, keys = (
-            self._without_keys(arrow_batch(table), others),
-            self._separate(arrow_batch(table.take(starts)))[0],
-        )
+        rest = self._without_keys(arrow_batch(table), others)
+        keys, _ = self._separate(arrow_batch(table.take(starts)))
         for key, start, size in zip(keys, starts.to_pylist(), sizes.to_pylist()):
             yield key, rest.slice(start, start + size)
 
@@ -249,11 +239,8 @@ class _Batches(PartitionWriter):
             last[key].append(batch)
         parts = []
         for number, key in enumerate(dict.fromkeys([*self._blocks, *last])):
-            folder, writer = (
-                self._folder(key),
-                RollingWriter(self._writing, f"{self._path}-{number}", self._columns),
-            )
-            with closing(writer):
+            folder, path = self._folder(key), f"{self._path}-{number}"
+            with closing(RollingWriter(self._writing, path, self._columns)) as writer:
                 for block in self._blocks[key]:
                     writer.write(*self._aside.read(block))
                 for batch in last[key]:

@@ -68,19 +68,14 @@ class Target:
 
     def _existing_folder(self) -> Existing:
         manifest = RunRecords().manifest_of(self.path)
-        own = {
-            os.path.join(self.path, folder) for folder in folders_of(manifest["files"] if manifest else ())
-        }
+        files = manifest["files"] if manifest else {}
+        own = {os.path.join(self.path, folder) for folder in folders_of(files)}
         entries = {entry.path[len(self.path) + 1 :]: entry for entry in _entries_in(self.path, own)}
         self._spare_inputs([self.path, *(entry.path for entry in entries.values())])
         for name, entry in sorted(entries.items()):
             # macOS leaves a .DS_Store in any folder that has been looked at.
             is_own_name = name in _OWN_NAMES or entry.name == ".DS_Store" or UPLOADED_PART.match(entry.name)
-            if not (
-                manifest
-                and entry.is_file(follow_symlinks=False)
-                and (is_own_name or name in manifest["files"])
-            ):
+            if not (manifest and entry.is_file(follow_symlinks=False) and (is_own_name or name in files)):
                 raise refusal(self.shown, f"holds {name}, which minimr did not write")
         if os.path.ismount(self.path):
             raise refusal(

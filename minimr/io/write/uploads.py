@@ -138,10 +138,8 @@ class RemoteDestination:
         with self._blaming_a_rival():
             transfers.put(marker := self._workspace / "begun", b"")
             # Some stores with S3's interface ignore or refuse conditions, so a false one is tried.
-            is_s3 = self._url.startswith(("s3://", "s3a://"))
-            self._is_conditional = (
-                is_s3 and transfers.put_if(marker, b"", _FALSE_ETAG) == transfers.CONDITION_FAILED
-            )
+            refused = self._url.is_s3 and transfers.put_if(marker, b"", _FALSE_ETAG)
+            self._is_conditional = refused == transfers.CONDITION_FAILED
             if not self._is_conditional:
                 transfers.copy_or_move(marker, self._workspace / "moved", 0)
 
@@ -177,11 +175,9 @@ class RemoteDestination:
 
     def _announce_files(self) -> None:
         """Lists the files that are about to arrive, so that readers pass over them, and a later run may remove them."""
-        old = (
-            self._old
-            if self._old and self._old["format"] and not self._parts.keys() & self._old["files"]
-            else None
-        )
+        old = self._old
+        if not (old and old["format"] and self._parts.keys().isdisjoint(old["files"])):
+            old = None
         pending = sorted({*self._parts, *self._old_parts}.difference(old["files"] if old else ()))
         text = json.dumps({"output": old, "pending": pending, "run": self._run}).encode()
         self._replace_manifest(text)
@@ -196,11 +192,8 @@ class RemoteDestination:
 
         with self._blaming_a_rival():
             transfers.for_each(self._url, copy, list(self._parts))
-        if (
-            not self._one_file
-            and transfers.has_folders(self._url)
-            and (lost := self._parts.keys() - self._url.below())
-        ):
+        may_collide = not self._one_file and transfers.has_folders(self._url)
+        if may_collide and (lost := self._parts.keys() - self._url.below()):
             self._refuse_if_replaced()
             raise names_collide(self._url, min(lost) if self._has_users_names else os.path.dirname(min(lost)))
 

@@ -118,9 +118,8 @@ class Writing(NamedTuple):
     def refitted(self, part: Part, shape: Shape) -> Part:
         """Writes the part again, under another name."""
         folder, name = os.path.split(part.path)
-        fitted = self.join(
-            [part], shape, os.path.join(folder, f"fitted-{name.removesuffix(self.suffix)}{self.suffix}")
-        )
+        path = os.path.join(folder, f"fitted-{name.removesuffix(self.suffix)}{self.suffix}")
+        fitted = self.join([part], shape, path)
         os.unlink(part.path)
         return fitted
 
