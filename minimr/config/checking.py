@@ -20,13 +20,6 @@ from minimr.util.signals import uninterrupted
 
 S = TypeVar("S", bound=spec.Spec)
 
-_KEYS_UNDER = {
-    "input": spec.SourceOptions,
-    "join": spec.JoinOptions,
-    "left": spec.JoinSide,
-    "right": spec.JoinSide,
-    "output": spec.Output,
-}
 _PLAIN_WORDS = {
     "int": "a whole number",
     "float": "a number",
@@ -77,7 +70,7 @@ def checked(keys: Mapping[str, Any], kind: type[S], document: Document, at: KeyP
         names = re.findall(r"\.(\w+)|\[(\d+)\]", parts[2] or "")
         path: KeyPath = tuple(name or int(number) for name, number in names)
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", parts[1], re.DOTALL):
-            known = _KEYS_UNDER.get(_last_key(path), kind).__struct_fields__
+            known = spec.NESTED.get(_last_key(path), kind).__struct_fields__
             raise unknown_key(document, (*at, *path, unknown[1]), known) from None
         message = "its keys must be text" if "`key` in `$" in str(error) else parts[1]
         refusal = _refusal(message, plain, path, document, at)
@@ -173,7 +166,7 @@ def _plain(keys: Mapping[str, Any]) -> dict[str, Any]:
             value = {"path": value}
         elif key == "types" and isinstance(value, Mapping):
             value = {name: TYPE_NAMES.get(t, t) if isinstance(t, type) else t for name, t in value.items()}
-        elif key in _KEYS_UNDER and isinstance(value, Mapping):
+        elif key in spec.NESTED and isinstance(value, Mapping):
             value = _plain(value)
         elif isinstance(value, timedelta):
             value = value.total_seconds()

@@ -168,6 +168,8 @@ def _parts(annotation: Any) -> Iterator[Any]:
 
 # The parts of each key's type: its classes, and the words that it may be.
 DECLARED = {name: list(_parts(own.kind)) for keys in _SPECS for name, own in typed.options_of(keys).items()}
+# The keys that hold further keys, each with the class of those.
+NESTED = {key: _SPECS[part] for key, parts in DECLARED.items() for part in parts if is_typeddict(part)}
 
 
 def json_schema() -> dict[str, Any]:

@@ -20,7 +20,6 @@ from minimr.data.schema import NULL, wide_name
 from minimr.errors import InvalidJob, JobFailed, brief
 from minimr.io.formats import Part, Shape, append_file
 from minimr.io.fs.durable import sync
-from minimr.io.fs.remote import Url
 from minimr.io.fs.storage import File
 from minimr.io.read.folders import columns_in, partition_of
 from minimr.io.write.appends import Append, JobDigest
@@ -55,6 +54,9 @@ class Destination(Protocol):
 
     def open(self) -> None:
         """Makes the two folders, and refuses if this run could not publish."""
+
+    def kept_file(self, name: str) -> File:
+        """One of the old output's."""
 
     def fetch(self, parts: Sequence[Part], suffix: str) -> list[Part]:
         """The parts as local files, whose names end in `suffix`."""
@@ -205,7 +207,7 @@ class Committer:
         if old and parts:
             shape = self._agreeing(shape, old)
             if kind.typed and (name := next((name for name in kept if name in self._existing.files), None)):
-                shape = kind.beside(shape, self._kept_file(name))
+                shape = kind.beside(shape, self.destination.kept_file(name))
         groups = [parts] if self.writing.one_file else gathered(parts, size) if size else [[p] for p in parts]
         return [
             group[0] if len(group) == 1 and kind.fits(group[0], shape) else self._joined(group, shape)
@@ -225,13 +227,6 @@ class Committer:
                 f"{brief(before)} and {brief(list(now))}."
             )
         return shape._replace(columns=tuple(before) or None)
-
-    def _kept_file(self, name: str) -> File:
-        if not isinstance(self.shown, Url):
-            return File.local(os.path.join(self.destination.path, name))
-        if (info := (url := self.shown / name).info()) is None:
-            raise JobFailed(f"Another run has written {self.shown} while this one ran.")
-        return File.remote(url, info)
 
     def _joined(self, parts: Sequence[Part], shape: Shape) -> Part:
         destination, suffix = self.destination, self.writing.suffix

@@ -23,6 +23,7 @@ from minimr.io.formats import Part
 from minimr.io.fs.durable import link_or_copy, sync, sync_all
 from minimr.io.fs.locks import FolderLock
 from minimr.io.fs.permissions import EVERYONE, OWNER, mode_of, readers_of, write_text
+from minimr.io.fs.storage import File
 from minimr.io.read.run_records import shortened
 from minimr.io.write.committer import Existing, names_collide
 from minimr.io.write.named_files import folders_of
@@ -82,6 +83,9 @@ class LocalDestination:
         with suppress(OSError):  # A dead run may have left the folder more open.
             os.chmod(self._staging, os.stat(self._staging).st_mode & (mode | stat.S_ISGID))
         os.mkdir(self.workspace)
+
+    def kept_file(self, name: str) -> File:
+        return File.local(os.path.join(self.path, name))
 
     def fetch(self, parts: Sequence[Part], suffix: str) -> list[Part]:
         # A part that an earlier run has kept may have any name.

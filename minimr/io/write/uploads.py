@@ -33,6 +33,7 @@ from minimr.io.formats import Part
 from minimr.io.fs import transfers
 from minimr.io.fs.permissions import OWNER, write_text
 from minimr.io.fs.remote import AccessDenied, RemoteBytes, Url, stamp_of
+from minimr.io.fs.storage import File
 from minimr.io.read.run_records import STAGED_FILE, UNFINISHED, UPLOADED_PART, outputs_described, pending_in
 from minimr.io.write.committer import Existing, names_collide, refusal
 from minimr.record import MANIFEST_NAME, SIDECARS, SUCCESS_NAME, OutputRecord
@@ -112,7 +113,10 @@ class RemoteDestination:
     def _refuse_if_replaced(self) -> None:
         if self._version() != self._found:
             self._may_have_published = False
-            raise JobFailed(f"Another run has written {self._url} while this one ran.")
+            raise self._overtaken()
+
+    def _overtaken(self) -> JobFailed:
+        return JobFailed(f"Another run has written {self._url} while this one ran.")
 
     @contextmanager
     def _blaming_a_rival(self) -> Iterator[None]:
@@ -151,6 +155,11 @@ class RemoteDestination:
         is_staged_here = part.path.startswith(f"{self._root / self._staging}/")
         info = self._url_of(part).info() if is_staged_here else None
         return info is not None and info["size"] == part.fingerprint[0]
+
+    def kept_file(self, name: str) -> File:
+        if (info := (url := self._url / name).info()) is None:
+            raise self._overtaken()
+        return File.remote(url, info)
 
     def fetch(self, parts: Sequence[Part], suffix: str) -> list[Part]:
         def download(part: Part) -> Part:
