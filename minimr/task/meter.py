@@ -95,7 +95,12 @@ class Meter:
             one.clear()
 
     def result(self, call: Callable[[Any], T], record: Any) -> T:
-        """Times one call."""
+        """Times one call. Without `in_turns`, it stands for no other.
+
+        >>> meter = Meter("step", "map", [abs])
+        >>> sum(meter.result(abs, -1) for _ in range(1000)), meter.calls, meter.untimed_seconds
+        (1000, 1000, 0.0)
+        """
         try:
             return self.timing(call, record)
         finally:
@@ -139,10 +144,10 @@ class Meter:
                 self.lines.stop()
 
     def _end_call(self, record: Any) -> None:
-        spent, now, calls = self._spent, self.read_at, self._planned + 1
+        spent, now, calls = self._spent, self.read_at, self.calls - self._calls + 1
         gap = max(_GAP, _GAP_PER_READING * self._readings)
         self._calls += calls
-        self._stands_for += self._planned
+        self._stands_for += calls - 1
         self.timed_seconds += spent
         if self._is_traced:  # It was slower than it would have been, so it stands for no other.
             self.lines.end_call()
