@@ -57,16 +57,20 @@ class Bucket:
 
 @pytest.fixture(scope="module")
 def s3_options():
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    yield {
-        "key": "dummy",
-        "secret": SECRET,
-        "endpoint_url": endpoint,
-        "client_kwargs": {"region_name": "us-east-1"},
-    }
-    server.stop()
+    moto = pytest.importorskip("moto.server")
+    with pytest.MonkeyPatch.context() as patch:
+        # For each request, moto would otherwise list its own folder to find out which service is meant.
+        patch.setattr(moto.DomainDispatcherApplication, "get_backend_for_host", lambda *_: "s3")
+        server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        endpoint = "http://{}:{}".format(*server.get_host_and_port())
+        yield {
+            "key": "dummy",
+            "secret": SECRET,
+            "endpoint_url": endpoint,
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+        server.stop()
 
 
 @pytest.fixture
@@ -74,11 +78,14 @@ def bucket(s3_options):
     return Bucket(f"bucket-{os.urandom(4).hex()}", s3_options)
 
 
-def test_many_objects_and_a_large_one_become_partitioned_shards(bucket, processes, tmp_path):
-    documents = [{"id": n, "text": "x" * (n > 1099) * 900, "lang": "ab"[n % 2]} for n in range(3600)]
-    for document in documents[:1100]:
+def test_many_objects_and_a_large_one_become_partitioned_shards(bucket, processes, monkeypatch):
+    # The small objects are more than one page of a listing has, and more than one split takes.
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "100")
+    monkeypatch.setattr("minimr.io.read.splits._MOST_FILES", 100)
+    documents = [{"id": n, "text": "x" * (n >= 110) * 900, "lang": "ab"[n % 2]} for n in range(2610)]
+    for document in documents[:110]:
         bucket.put(f"in/small/{document['id']:04}.jsonl", json.dumps(document))
-    bucket.put("in/large.jsonl", "\n".join(map(json.dumps, documents[1100:])) + "\nprivate-bad-record\n")
+    bucket.put("in/large.jsonl", "\n".join(map(json.dumps, documents[110:])) + "\nprivate-bad-record\n")
     output = bucket.output("out", format="jsonl", compression="zstd", partition_by="lang")
     result = processes.run(bucket.read("in"), output=output, split_size=1_000_000, max_bad_records=1)
     assert sum("large.jsonl, bytes" in task["input"] for task in tasks_of(result, "map")) >= 2
@@ -91,7 +98,7 @@ def test_many_objects_and_a_large_one_become_partitioned_shards(bucket, processe
     ]
     assert sorted(found, key=lambda document: document["id"]) == documents
     assert {key for key in objects if "/part-" not in key} == {"out/_SUCCESS", "out/_manifest.json"}
-    assert len(list(result)) == 3600
+    assert len(list(result)) == len(documents)
     kept = {path.name: path.read_text() for path in Path(result.record["report"]).parent.iterdir()}
     assert "private-bad-record" in kept["_bad_records.jsonl"] and "_report.html" in kept
     assert (

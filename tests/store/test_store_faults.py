@@ -86,12 +86,11 @@ def state_of(store):
         "store.rm('f')",
     ],
 )
-def test_a_kill_at_any_step_leaves_the_old_state_or_the_new(store, tmp_path, monkeypatch, operation):
+def test_a_kill_at_any_step_leaves_the_old_state_or_the_new(store, tmp_path, operation):
     if "'g'" in operation:
         shutil.rmtree(store.path)
     old = state_of(store)
     subprocess.run([sys.executable, "-c", KILLER, operation], cwd=tmp_path, check=True)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     stores = list(map(minimr.Store, sorted((tmp_path / "killed").iterdir())))
     states = list(map(state_of, stores))
     switch = states.index(states[-1])

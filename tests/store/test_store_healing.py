@@ -21,11 +21,6 @@ DATA = b"k\n" + b"".join(b"%d\n" % (n // 4) for n in range(24))
 SIX_BLOCKS = {"block_size": 8, "replicas": 2, "key": "k", "sample": 1, "workers": 0}
 
 
-@pytest.fixture(autouse=True)
-def no_syncing(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-
-
 @pytest.fixture
 def data(tmp_path):
     (tmp_path / "data.csv").write_bytes(DATA)
