@@ -20,10 +20,10 @@ from minimr.store.arguments import PutKeys
 from minimr.store.blocks import Original, cut, stamp_of
 from minimr.store.description import description_of, layout_to_store
 from minimr.store.layout import StoreLayout, default_folder, explained, slug_of, write_whole
-from minimr.store.manifest import DEFAULT_PARTS, Block, Manifest
+from minimr.store.manifest import DEFAULT_PARTS, Block, Manifest, Sampling
 from minimr.store.placement import BUNDLED, Score, Spread, missing_placement, place, score
 from minimr.store.reading import StoredFile, copies_of, each_file, names, no_such_file, open_file
-from minimr.store.sampling import BlockSampler, Summary, summarise
+from minimr.store.sampling import BlockSampler, summarise
 from minimr.store.writing import Change, writers_turn
 
 if TYPE_CHECKING:
@@ -57,34 +57,28 @@ class Store:
             if spread.replicas > (wanted := spread.wanted(self._layout)):
                 raise InvalidJob(f"{spread.replicas} replicas need as many nodes, and `nodes` is {wanted}.")
             weights, chosen = spread.weights(self._layout), arguments.first_placement(options)
-            original, (sampling, histograms, counts) = _cut_and_sampled(path, options)
-            # Without a key, all that is known of a block is its size.
-            contents = histograms if sampling else [[extent.size] for extent in original.extents]
-            positions = place(chosen.plugin, contents, weights)
+            original, blocks, sampling = _cut_and_sampled(path, options)
+            manifest = Manifest(
+                name=name,
+                version=os.urandom(8).hex(),
+                size=sum(block.size for block in blocks),
+                block_size=options.block_size.bytes,
+                node_count=0,
+                replicas=spread.replicas,
+                placement=chosen.name,
+                placement_options=chosen.options,
+                seed=options.seed,
+                source=description_of(original.layout),
+                sampling=sampling,
+                blocks=blocks,
+            )
+            positions = place(chosen.plugin, manifest.contents, weights)
             with writers_turn(self._layout):
                 self._refuse_taken(name, options.overwrite)
                 # Sampling and placing can take long, and so were done before this turn. Nodes may have changed.
                 if (now := spread.weights(self._layout)) != weights:
-                    positions = place(chosen.plugin, contents, now)
-                used, holders = spread.assign(self._layout, slug_of(name), len(now), positions)
-                blocks = zip(original.extents, holders, histograms, counts)
-                manifest = Manifest(
-                    name=name,
-                    version=os.urandom(8).hex(),
-                    size=sum(extent.size for extent in original.extents),
-                    block_size=options.block_size.bytes,
-                    node_count=max(used) + 1,
-                    replicas=spread.replicas,
-                    placement=chosen.name,
-                    placement_options=chosen.options,
-                    seed=options.seed,
-                    source=description_of(original.layout),
-                    sampling=sampling,
-                    blocks=[Block(*extent, nodes, sampled, full) for extent, nodes, sampled, full in blocks],
-                )
-                if spread.capacities:
-                    given = dict(zip(used, spread.capacities))
-                    manifest.capacities = [given.get(node, 0) for node in range(len(self._layout.folders()))]
+                    positions = place(chosen.plugin, manifest.contents, now)
+                spread.assign(self._layout, manifest, len(now), positions)
                 return self._write(original, manifest)
 
     def _refuse_taken(self, name: str, overwrite: bool) -> None:
@@ -252,18 +246,22 @@ def _own_modules(*references: Any) -> AbstractContextManager[None]:
     return Project(os.getcwd() if any(isinstance(name, str) and ":" in name for name in names) else None)
 
 
-def _cut_and_sampled(path: str, options: arguments.PutOptions) -> tuple[Original, Summary]:
+def _cut_and_sampled(
+    path: str, options: arguments.PutOptions
+) -> tuple[Original, list[Block], Sampling | None]:
+    """The blocks are on no nodes yet."""
     stamp, layout = stamp_of(path), layout_to_store(path, ReadOptions.of(options))
     key = None if options.key is None else arguments.key_of(options.key, layout)
     original = cut(path, stamp, layout, options.block_size.bytes)
+    blocks = [Block(*extent, nodes=[], histogram=[]) for extent in original.extents]
     if key is None:
-        return original, Summary(None, [[] for _ in original.extents], [None] * len(original.extents))
+        return original, blocks, None
     grouping, fraction = options.bins or options.groups or _DEFAULT_GROUPS, options.sample or _DEFAULT_SAMPLE
     sampler = BlockSampler(original, key, grouping, fraction, options.parts or DEFAULT_PARTS, options.seed)
-    return original, _sample(sampler, options.workers)
+    return original, blocks, summarise(sampler, _samples(sampler, options.workers), blocks)
 
 
-def _sample(sampler: BlockSampler, workers: int | None) -> Summary:
+def _samples(sampler: BlockSampler, workers: int | None) -> Iterable[Any]:
     from minimr.api.dataset import records
     from minimr.api.engine import run
     from minimr.api.job import Job
@@ -273,4 +271,4 @@ def _sample(sampler: BlockSampler, workers: int | None) -> Summary:
     if workers is None:
         workers = min(usable_cores(), blocks) if blocks > 1 else 0
     job = Job(name="sample", input=records(range(blocks)), map=sampler.__call__)
-    return summarise(sampler, run(job, workers=workers, split_size=1, progress=False))
+    return run(job, workers=workers, split_size=1, progress=False)

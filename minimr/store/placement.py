@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from minimr.errors import InvalidJob, JobFailed, MinimrError, brief
 from minimr.plugins import PLACEMENTS, Placement, installed, placement
-from minimr.store.layout import StoreLayout, list_folder
+from minimr.store.layout import StoreLayout, list_folder, slug_of
 from minimr.store.manifest import Manifest
 
 Histograms = Sequence[Sequence[float]]
@@ -116,10 +116,9 @@ class Spread(NamedTuple):
     def wanted(self, layout: StoreLayout) -> int:
         return self.nodes or len(layout.nodes()) or _DEFAULT_NODES
 
-    def assign(
-        self, layout: StoreLayout, slug: str, count: int, positions: Sequence[int]
-    ) -> tuple[list[int], Replicas]:
-        """Within a `writers_turn`: `count` nodes for the plugin's positions, and so each block's nodes."""
+    def assign(self, layout: StoreLayout, manifest: Manifest, count: int, positions: Sequence[int]) -> None:
+        """Within a `writers_turn`: gives the manifest's blocks their nodes, by the plugin's positions among `count`."""
+        slug = slug_of(manifest.name)
         layout.grow_to(self.wanted(layout))
         targets = Targets(dict(list(layout.healthy_nodes().items())[:count]), slug)
         nodes, extra = targets.nodes, len(positions) % count
@@ -133,7 +132,12 @@ class Spread(NamedTuple):
                 nodes[start:] + nodes[:start], key=lambda node: targets.crowding(node, self.replicas)
             )
             nodes = sorted(order[:extra]) + sorted(order[extra:])
-        return nodes, [targets.replicas(nodes[position], self.replicas) for position in positions]
+        else:
+            given = dict(zip(nodes, self.capacities))
+            manifest.capacities = [given.get(node, 0) for node in range(len(layout.folders()))]
+        manifest.node_count = max(nodes) + 1
+        for block, position in zip(manifest.blocks, positions):
+            block.nodes = targets.replicas(nodes[position], self.replicas)
 
 
 def shares(blocks: int, weights: Sequence[int]) -> list[int]:

@@ -20,7 +20,7 @@ from minimr.data.batch import BadRecord, InputBatch, Origin
 from minimr.errors import InvalidJob, JobFailed, MinimrError, brief
 from minimr.keys import Key, Rank, rank
 from minimr.store.blocks import Original
-from minimr.store.manifest import Sampling
+from minimr.store.manifest import Block, Sampling
 
 KeyChoice = tuple[str, ...] | Callable[[Any], Key]
 
@@ -229,40 +229,35 @@ def _sound(samples: Iterable[BlockSample | KeyFailure]) -> Iterator[BlockSample]
         yield sample
 
 
-class Summary(NamedTuple):
-    """What a manifest keeps of the sampling: see `Block` for the two kinds of histogram."""
-
-    sampling: Sampling | None
-    histograms: list[list[int]]
-    counts: Sequence[list[int] | None]
-
-
-def summarise(sampler: BlockSampler, samples: Iterable[BlockSample | KeyFailure]) -> Summary:
-    """`samples` is read more than once, and never held."""
-    blocks, grouping = len(sampler.original.extents), sampler.grouping
+def summarise(
+    sampler: BlockSampler, samples: Iterable[BlockSample | KeyFailure], blocks: list[Block]
+) -> Sampling:
+    """Also gives the `blocks` their histograms. `samples` is read more than once, and never held."""
+    grouping = sampler.grouping
     starts: Sequence[Key]
     if isinstance(grouping, Bins):
         labels, starts = grouping.labels, range(len(grouping.labels))
     else:
-        starts = even_starts((sample.tally for sample in _sound(samples)), blocks, grouping)
+        starts = even_starts((sample.tally for sample in _sound(samples)), len(blocks), grouping)
         labels = ["no value" if start is None else f">= {_shown(start)}" for start in starts]
     edges, unreadable, first_fault, any_key = list(map(rank, starts[1:])), 0, "", False
-    histograms: list[list[int]] = [[] for _ in range(blocks)]
     counts: dict[int, list[int]] = {}
     for sample in _sound(samples):
         if sample.full and starts:
             counts[sample.number] = sample.full.histogram(edges)
-        histograms[sample.number] = sample.tally.histogram(edges) if starts else []
+        blocks[sample.number].histogram = sample.tally.histogram(edges) if starts else []
         unreadable += sample.unreadable
         first_fault, any_key = first_fault or sample.first_fault, any_key or sample.any_key
-    sampled, label = any(map(any, histograms)), _label(sampler.key)
+    sampled, label = any(any(block.histogram) for block in blocks), _label(sampler.key)
     if unreadable and not sampled:
         raise JobFailed(f"No record could be read for the sample. {first_fault}")
     # No header could show that the name is misspelt, or that the function lacks its `return`.
     if sampled and not any_key and (callable(sampler.key) or not sampler.original.layout.columns):
         raise InvalidJob(f"The key {label} has no value in any record of the sample.")
-    full = [counts[number] if len(counts) == blocks else None for number in range(blocks)]
-    return Summary(Sampling(label, sampler.fraction, labels, unreadable, sampler.parts), histograms, full)
+    if len(counts) == len(blocks):
+        for number, block in enumerate(blocks):
+            block.counts = counts[number]
+    return Sampling(label, sampler.fraction, labels, unreadable, sampler.parts)
 
 
 def _shown(key: Key) -> str:
