@@ -45,8 +45,8 @@ class LineRecord(TypedDict):
 class ActivityRecord(TypedDict):
     """Something that the profiler found tasks doing."""
 
-    # function, setup, rate, backoff, start-up, read, unpack, shuffle, sort, spill, aggregate, join, plan,
-    # write or compress
+    # function, setup, rate, backoff, start-up, read, unpack, pass, convert, shuffle, sort, spill, aggregate,
+    # join, plan, write or compress
     kind: str
     step: int
     name: str  # Of a function or a `per_worker` factory; order_by for its sort.
@@ -141,7 +141,7 @@ class StepRecord(_Step, total=False):
     # Exact, with reused work. Only a run that has done all its work has them.
     records_in: int
     records_out: int
-    batch_size: int  # Of its `map_batches`.
+    all_columns: bool  # It reads every column of a table, where `select` could leave some out.
     fused: bool  # Some of the step's work ran inside another step's tasks.
     fused_with: list[int]  # The other steps whose work ran inside its tasks.
     place: str  # Of the lambda that it is named after, such as job.py:12.

@@ -209,7 +209,7 @@ class Worker:
             self._code.note_imports()
             env = setup.env._replace(fetch=self.fetch, book=self.ask)
             self._executor = Executor(env, self._watch, self.send)
-            self.send(m.Ready(setup.job, setup.env.host, outdated=outdated))
+            self.send(m.Ready(setup.job, setup.env.host, outdated=outdated, code_bytes=len(setup.functions)))
         except Exception as error:
             if self._restorer.refused and self._has_worked:
                 # An earlier job may have changed what is unlike the script's. This worker's replacement will tell.

@@ -191,6 +191,8 @@ class Planner:
             if not node.step:  # The job only reads.
                 records = context.stages.counting(records, (context.step, "records_in"))
             records = context.stages.counting(records, (context.step, "records_out"))
+        if not node.inputs and records.columns and context.demand.columns is None:
+            context.notes["all_columns"] = True
         if not context.demand.ids:
             records = records._replace(pipelines=[own._replace(ids=None) for own in records.pipelines])
         if not context.demand.readers and not node.is_output:

@@ -7,10 +7,10 @@ two workers, a reducer's function would otherwise always outrank the hot key tha
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from minimr.record import SlowItem, StepRecord
+from minimr.record import CallsRecord, OutputRecord, RunRecord, SlowItem, StepRecord
 from minimr.report.accounting import COMPRESSED, RETRIES, Account, Wait
 from minimr.report.measures import (
     StageMeasures,
@@ -37,6 +37,7 @@ from minimr.report.words import (
     name_of,
     percent,
     times,
+    uncapital,
 )
 from minimr.util.units import format_size
 
@@ -44,9 +45,15 @@ SKEWED = 1.5
 FEW_RECORDS = 1000  # Under this many, chance alone makes reducers uneven.
 _SHORTEST_WAIT = 0.05
 _SLOW_SECONDS = 0.1
+_SMALL_BATCH, _QUICK_BATCH = 200, 0.02  # Records, and seconds.
+_SLOW_HANDLING = 10e-6  # For a record. The engine needs so long only if it comes in a small batch.
+_PER_BATCH = ("read", "pass", "convert", "shuffle", "sort", "aggregate", "write")
+_LARGE_CODE = 1_000_000
+_MANY_PARTITIONS = 100
 _TINY_FILE = 100_000
 _AUTO = "Use `partitioner: auto`"
 _TAKEOVER = "Set `takeover: true`, so that idle workers take over the rest of a slow task."
+_LARGER_BATCHES = "Raise the batch size to some thousands."
 _FEWER_FILES = "Join the small files into a few large ones."
 
 
@@ -75,6 +82,7 @@ class Diagnosis:
         waits = {wait.stage: wait for wait in account.waits}
         by_stage = {stage: list(self._of_stage(stage, waits.get(stage))) for stage in self._run.stages}
         self._yield_to_waits()
+        self._find_small_batches()
         causes = [cause for stage, own in by_stage.items() for cause in self._with_floor(stage, own)]
         self.causes = sorted([*causes, *self._of_activities()], key=lambda cause: -cause.seconds)
 
@@ -309,6 +317,18 @@ class Diagnosis:
 
     # Work, of the user's and of the engine's.
 
+    def _find_small_batches(self) -> None:
+        """The engine's work for each batch is the batch size's fault, wherever in the task it is done."""
+        numbers = {step.record["name"]: step.number for step in self._run.steps}
+        for task in self._run.tasks:
+            work = {found: s for found, s in task.spent.items() if found.kind in _PER_BATCH}
+            calls = _in_small_batches([task])
+            if calls and sum(work.values()) > _SLOW_HANDLING * calls["records"]:
+                for found, seconds in work.items():
+                    moved = min(self._account.wall(task, seconds), self._seconds.get(found, 0))
+                    self._add(found, -moved)
+                    self._add(TimeUse("small batches", numbers.get(calls["function"][0])), moved)
+
     def _of_activities(self) -> Iterator[Cause]:
         """The engine's work of one kind is one cause, whichever steps it was done for."""
         groups: dict[TimeUse, dict[TimeUse, float]] = {}
@@ -321,6 +341,8 @@ class Diagnosis:
 
     def _of_activity(self, activity: TimeUse, seconds: float) -> Cause:
         run = self._run
+        if activity.kind == "start-up" and _is_mostly_code(run.run, seconds):
+            activity = TimeUse("code")
         tasks = self._doing(activity)
         subject = capital(name_of(activity.kind, activity.name, activity.role))
         headline = f"{subject} took {duration(seconds)}, {percent(seconds, run.seconds)} of the run."
@@ -346,7 +368,8 @@ class Diagnosis:
 
     def _hottest_line(self, activity: TimeUse) -> str:
         own = [line for line in self._account.lines if line.activity == activity]
-        if not own:
+        whole = sum(task.spent.get(activity, 0) for task in self._run.tasks)
+        if 2 * sum(line.worker_seconds for line in own) <= whole:  # Most of its time has no known line.
             return ""
         line, share = own[0], percent(own[0].seconds, sum(line.seconds for line in own))
         source = f": {clipped(line.source, 100)}" if line.source else "."
@@ -375,8 +398,18 @@ class Diagnosis:
                     "Set a lower `rate` if the service refuses calls, or raise `threads` so that others go on.",
                 )
             case "start-up":
-                advice = "For many short jobs, keep the workers warm in a `minimr.Engine`."
+                helps = not _was_warm(run.run) and run.run.get("backend") != "inline"
+                advice = "For many short jobs, keep the workers warm in a `minimr.Engine`." if helps else ""
                 return self._hottest_line(activity), advice
+            case "code":
+                return (
+                    f"With the variables that they use, they are {format_size(run.run['code_bytes'])} for each worker.",
+                    "Build or load large data in a `per_worker` factory, or `join` it, so that it need not be sent.",
+                )
+            case "small batches" | "convert":
+                if calls := _in_small_batches(run.tasks, step):
+                    return f"Each batch had at most {counted(calls['size'], 'record')}.", _LARGER_BATCHES
+                return "", f"Let the function take its batches in another format{self._or_select}."
             case "source":
                 return (
                     "The master runs through them alone, before any task starts.",
@@ -404,17 +437,17 @@ class Diagnosis:
                     f"Raise `memory`{budget}, if the machine has room.",
                 )
             case "sort" if activity.name:
-                return "", "Add a `limit` if only the first records matter, or `select` fewer columns first."
+                has_limit = any(own.record["name"].startswith("limit") for own in run.steps)
+                limit = "" if has_limit else " Add a `limit` if only the first records matter."
+                return "", f"Sort less: filter the records first{self._or_select}.{limit}"
             case "sort" | "shuffle" if step and step.get("reducer") == "plain":
                 return "", "Shuffle less: add a combiner (`combine`), or yield smaller values."
             case "sort" | "shuffle" | "join":
-                return "", "Shuffle less: filter records early, and keep only the columns that you need."
+                return "", f"Shuffle less: filter the records early{self._or_select}."
             case "plan" if step and step["partitioner"] != "auto":
                 return "The reducers wait for the plan.", f"{_AUTO}, which plans on all workers at once."
-            case "write" if tasks:
-                return "", "Write fewer records or columns."
-            case "write":
-                return "", "Write a folder, whose parts need no joining."
+            case "write" | "publish":
+                return _about_output(run.run.get("output"), in_tasks=bool(tasks))
             case "compress":
                 return (
                     "",
@@ -425,7 +458,9 @@ class Diagnosis:
             case "scheduling" if len(run.tasks) > 20 * len(run.workers):
                 return (
                     f"Workers were idle between {counted(len(run.tasks), 'task')}.",
-                    "Make fewer tasks: leave `reducers` and `split_size` unset.",
+                    "Make fewer tasks: leave `reducers` unset."
+                    if any(own.record.get("fixed_reducers") for own in run.steps)
+                    else "Make fewer tasks: raise `split_size`, or join small files.",
                 )
             case "retries" if tasks:
                 worst = max(tasks, key=lambda task: task.seconds).record
@@ -435,13 +470,15 @@ class Diagnosis:
         return "", ""
 
     def _about_function(self, activity: TimeUse, tasks: list[TaskMeasures]) -> tuple[str, str]:
-        line, on_core = self._hottest_line(activity), cpu_share(tasks)
+        line, whole = self._hottest_line(activity), total_seconds(tasks)
+        # The engine and other functions may compute while this one only waits.
+        waits = (1 - cpu_share(tasks)) * whole > 0.75 * sum(task.spent[activity] for task in tasks)
         stage = max(
             self._run.stages, key=lambda stage: sum(task.spent.get(activity, 0) for task in stage.done)
         )
-        can_thread = on_core < 0.25 and activity.role in ("map", "flat_map", "filter", "map_batches")
+        has_threads = any(own["threads"] > 1 for task in tasks for own in task.record.get("calls", ()))
+        can_thread = waits and activity.role in ("map", "flat_map", "filter", "map_batches")
         if stage.done and (limit := StageModel(stage, len(self._run.workers)).limit()):
-            has_threads = any(own["threads"] > 1 for task in tasks for own in task.record.get("calls", ()))
             advice = f"Make {'that line' if line else 'the function'} faster."
             if can_thread and not has_threads and stage.units > len(stage.done):
                 advice = "Set `threads` if it waits for a server or disk."
@@ -449,15 +486,34 @@ class Diagnosis:
                 f"More workers would help little, because of {limit.reason}. {line}",
                 limit.advice or advice,
             )
-        if on_core < 0.25:
+        if waits:
+            # Only the task's own thread is watched, and only Linux tells.
+            is_sure = not has_threads and all("core_wait" in task.record for task in tasks)
             return (
-                f"Its tasks mostly waited: they were on a core for {percent(on_core)} of their time. {line}",
-                f"Raise `{'threads' if can_thread else 'workers'}` if it waits for a server or disk, "
-                "but not if it waited for a free core.",
+                f"It mostly waited{' in its calls, and not for a core' if is_sure else ''}. {line}",
+                f"Raise `{'threads' if can_thread else 'workers'}` if it waits for a server or disk"
+                + ("." if is_sure else ", but not if it waited for a free core."),
             )
         if activity.kind != "function":
             return "", "Run it with `profile: true` to see which function and line that is."
-        return line, f"Make {'that line' if line else 'the function'} faster, or give the job more cores."
+        faster = f"Make {'that line' if line else 'the function'} faster"
+        step = None if activity.step is None else self._run.steps[activity.step].record
+        if activity.role == "map_batches" and (calls := _in_small_batches(tasks, step)):
+            return (
+                f"It was called for at most {counted(calls['size'], 'record')} at a time. {line}",
+                f"{_LARGER_BATCHES} If that does not help, {uncapital(faster)}.",
+            )
+        if (for_core := sum(task.record.get("core_wait", 0) for task in tasks)) > whole / 4:
+            return (
+                f"It waited for a core for {percent(for_core, whole)} of its time, since all were busy. {line}",
+                f"{faster}, or run the job where each worker has a free core.",
+            )
+        return line, f"{faster}, or give the job more cores."
+
+    @property
+    def _or_select(self) -> str:
+        can_select = any(step.record.get("all_columns") for step in self._run.steps)
+        return ", or `select` the columns that you need" if can_select else ""
 
     def _about_input(self, kind: str) -> tuple[str, str]:
         maps = [task.record for task in self._run.tasks if "bytes_in" in task.record and task.succeeded]
@@ -468,10 +524,51 @@ class Diagnosis:
             return f"The input is about {files:,} files of {format_size(size / files)} each.", _FEWER_FILES
         if kind == "listing":
             return "", "Name the input's folders more narrowly, or join small files into large ones."
+        is_text = any(re.search(r"\.(csv|tsv|jsonl?)\b", task.get("input", "")) for task in maps)
+        parquet = ", or keep the input as Parquet" if is_text else ""
+        return "", f"Give the job more cores{self._or_select}{parquet}."
+
+
+def _in_small_batches(tasks: Iterable[TaskMeasures], step: StepRecord | None = None) -> CallsRecord | None:
+    """Some calls of a batch function that were so quick and so many that larger batches would save time."""
+    for calls in (calls for task in tasks for calls in task.record.get("calls", ())):
+        name, operator = calls["function"]
+        is_small = calls["size"] < _SMALL_BATCH and calls["seconds"] < _QUICK_BATCH * calls["calls"]
+        if (
+            operator == "map_batches"
+            and is_small
+            and calls["calls"] > 1
+            and (not step or step["name"] == name)
+        ):
+            return calls
+    return None
+
+
+def _was_warm(run: RunRecord) -> bool:
+    """Whether an earlier job had started the workers. Only the profiler tells."""
+    return bool(run.get("activities")) and not any("start_cpu" in worker for worker in run.get("workers", ()))
+
+
+def _is_mostly_code(run: RunRecord, start_up: float) -> bool:
+    """Whether the functions' size explains the start-up. Pickles of small objects take about 80 ns a byte."""
+    size = run.get("code_bytes", 0)
+    return size >= _LARGE_CODE and (_was_warm(run) or size * 80e-9 > start_up)
+
+
+def _about_output(output: OutputRecord | None, in_tasks: bool) -> tuple[str, str]:
+    if output and (partitions := len(set(map(os.path.dirname, output["files"])))) >= _MANY_PARTITIONS:
+        each = counted(output["records"] // partitions, "record")
         return (
-            "",
-            "Read less: `select` the columns that you need, best from Parquet. Or give the job more cores.",
+            f"It has {partitions:,} partitions of about {each}, and every file has a cost.",
+            "Give `partition_by` a column with fewer values, such as a month in place of a day.",
         )
+    if output and output["path"].lower().endswith(".xlsx"):
+        return "A workbook is packed by one process.", "Write CSV or Parquet, unless it must be a workbook."
+    is_one_file = output and not in_tasks and "part-" not in "".join(output["files"])
+    return (
+        "",
+        "Write a folder, whose parts need no joining." if is_one_file else "Write fewer records or columns.",
+    )
 
 
 def against_losses(state: str) -> str:

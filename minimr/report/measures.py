@@ -330,8 +330,9 @@ def total_seconds(tasks: Iterable[TaskMeasures]) -> float:
 
 
 def cpu_share(tasks: Sequence[TaskMeasures]) -> float:
-    """How much of their time the tasks were on a core."""
-    return min(sum(task.record["cpu"] for task in tasks) / (total_seconds(tasks) or 1), 1)
+    """How much of their time the tasks were on a core, or would have been if one had been free."""
+    wanted = sum(task.record["cpu"] + task.record.get("core_wait", 0) for task in tasks)
+    return min(wanted / (total_seconds(tasks) or 1), 1)
 
 
 def elapsed(tasks: Iterable[TaskMeasures]) -> float:

@@ -239,7 +239,7 @@ class Master(Generic[T]):
                 self._ready.add(worker)
                 self._failed_starts = 0
                 self.map_outputs.forget(worker)
-                self._recorder.joined(worker, host)
+                self._recorder.joined(worker, host, message.code_bytes)
                 self._list_workers()
                 self._events.append(ev.WorkerJoined(worker, self._backend.nodes_of(worker)))
             case m.Died():

@@ -75,6 +75,7 @@ class Ready(NamedTuple):
     kept: str | None = None  # From the back end, if the host keeps finished work in a folder of its own.
     # Those of `TaskOptions.earlier_uses` that it finds changed. None if the worker has not been asked.
     outdated: frozenset[Use] | None = None
+    code_bytes: int = 0
 
 
 class Queued(NamedTuple):

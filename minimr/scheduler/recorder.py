@@ -23,8 +23,9 @@ from minimr.scheduler.scheduler import TaskSpan
 from minimr.task.bad_records import MOST_SAMPLES
 from minimr.task.context import TaskResult
 from minimr.task.line_timer import CodeLine
-from minimr.task.profiler import Activity, Profile
+from minimr.task.profiler import Profile
 from minimr.task.range_tracker import START
+from minimr.task.stacks import Activity
 from minimr.util.machine import usable_cores
 from minimr.version import VERSION
 
@@ -79,7 +80,9 @@ class Recorder:
             {"steps": steps, "backend": backend, "memory": memory, "workers": [], "cores": usable_cores()}
         )
 
-    def joined(self, worker: int, host: str) -> None:
+    def joined(self, worker: int, host: str, code_bytes: int = 0) -> None:
+        if code_bytes:
+            self.record["code_bytes"] = code_bytes
         if worker not in self._workers:
             self._workers[worker] = WorkerRecord(worker=worker, host=host, ready=self.now(), samples=[])
             self.record["workers"].append(self._workers[worker])

@@ -17,21 +17,17 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from math import inf
-from opcode import opname
-from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from types import CodeType
+from typing import NamedTuple, TypeVar
 
 from minimr.data.batch import Origin
-from minimr.io.fs.compression import Packing, Unpacking, compress
-from minimr.record import KIND_OF_PHASE, SlowItem
+from minimr.record import SlowItem
 from minimr.task.context import Task, TaskContext
-from minimr.task.line_timer import CodeLine, is_users_file
+from minimr.task.line_timer import CodeLine
 from minimr.task.meter import GOLDEN_RATIO, Item, Meter
-from minimr.task.operator import Operator
-from minimr.task.user_context import PerWorker
-from minimr.util.callables import code_of, wrapped_function
+from minimr.task.stacks import Activity, Spent, StackReader, function_of, stack_in_call, stack_of
+from minimr.util.callables import code_of
 from minimr.util.machine import core_wait
-from minimr.util.tags import codes_in, tag_of
 
 T = TypeVar("T")
 
@@ -41,23 +37,10 @@ _SHORTEST_GAP, _LONGEST_GAP = 0.01, 0.04
 # the task's reads and writes, so the wait is cut to this.
 _SWITCH_SECONDS = 0.0002
 _LATE_SECONDS = 0.001  # A look that the task has held up for so long may land some lines after the cause.
-_BETWEEN_CALLS = ("FOR_ITER", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RESUME")  # In a loop that calls a function.
-_PACKING_LIBRARIES = ("zipfile", "tarfile", "gzip", "bz2", "lzma", "compression", "_compression", "backports")
-_PACKING = {code for owner in (compress, Packing, Unpacking) for code in codes_in(owner)}
 _ENGINES_SAMPLES = "the engine's samples"
 
 _attempts = count()
 _one_look = _thread.allocate_lock()
-
-
-class Activity(NamedTuple):
-    kind: str
-    step: str = ""  # If empty, the step that the task belongs to.
-    name: str = ""
-    role: str = ""
-
-
-Spent = tuple[Activity, CodeLine | None]
 
 
 class Profile(NamedTuple):
@@ -88,7 +71,7 @@ class Sampler:
     def __init__(self, task: Task, context: TaskContext, outermost: CodeType) -> None:
         self._context = context
         self._outermost = outermost
-        self._reader = StackReader(task, context.meters)
+        self._reader = StackReader(task, context.meters.values())
         self._thread = _thread.get_ident()
         self._process = os.getpid()
         self._start_cpu = 0 if next(_attempts) else time.process_time()
@@ -126,9 +109,8 @@ class Sampler:
                 # Threads that the job has started would lose time by taking turns so often.
                 self._switch_quickly(_thread._count() <= self._threads)
             looks, last, cpu = looks + 1, now, time.process_time()
-            gap = min(max((last - began) / 10, _SHORTEST_GAP), _LONGEST_GAP) * (
-                0.5 + looks * GOLDEN_RATIO % 1
-            )
+            usual = min(max((now - began) / 10, _SHORTEST_GAP), _LONGEST_GAP)
+            gap = usual * (0.5 + looks * GOLDEN_RATIO % 1)
             due = time.perf_counter() + gap
 
     def _take_sample(self, last: float, due: float, now: float, is_late: bool, turn: int) -> None:
@@ -137,10 +119,10 @@ class Sampler:
         frames, phases = sys._current_frames(), context.result.phases
         read_at = {meter: meter.read_at for meter in list(context.meters.values()) if meter.functions}
         del frames[_thread.get_ident()]  # Or it would refer to itself.
-        stack = _stack(frames.pop(self._thread), self._outermost)
+        stack = stack_of(frames.pop(self._thread), self._outermost)
         # The time before a function's entry was not spent in it.
-        entered = stack.pop(0) if stack and _instruction(stack[0]) == "RESUME" else None
-        if entered and self._reader.is_users(entered) and not self._reader.has_function(stack):
+        entered = [stack.pop(0)] if stack and stack[0].instruction == "RESUME" else []
+        if self._reader.users(entered) and not self._reader.users(stack):
             return
         timed = next((meter for meter, moment in read_at.items() if moment == inf), None)
         meter = timed or self._reader.meter_in(stack)
@@ -152,16 +134,13 @@ class Sampler:
                     self._samples[meter][Activity(kinds[thread], meter.step), None] += seconds
                     return
                 if pacer.threads:
-                    calls = (
-                        _stack(frame, self._outermost) for frame in _rotated(list(frames.values()), turn)
-                    )
-                    stack = next(filter(partial(_runs, meter), _with_coroutines(calls, turn)), [])
+                    stack = stack_in_call(meter, frames.values(), turn)
         activity, line = self._reader.read(stack, meter, phases[-1][0] if phases else "")
         self._samples[meter][activity, None if is_late else line] += seconds
         if meter and not timed:
             if (age := now - read_at[meter]) > _SHORTEST_GAP / 2:
-                loop = next((frame for frame in stack if tag_of(frame.f_code).kind == "call"), None)
-                meter.on_slow(loop and loop.f_locals.get("record"), min(seconds, age))
+                loop = next((frame for frame in stack if frame.kind == "call"), None)
+                meter.on_slow(loop and loop.live.f_locals.get("record"), min(seconds, age))
             # A quick call that lets go of the GIL, as for a file's size, draws the looks that are due around it.
             if now - due > _SWITCH_SECONDS or _stays_in_call(meter):
                 self._in_untimed_calls[meter] += seconds
@@ -203,7 +182,7 @@ class Sampler:
         return {meter: clocked.get(meter, 0) + part for meter, part in _divided(rest, unexplained)}
 
     def _of_function(self, meter: Meter, seconds: float) -> list[tuple[Spent, float]]:
-        function, code = _function_of(meter), code_of(meter.functions[0])
+        function, code = function_of(meter), code_of(meter.functions[0])
         parts = _divided(seconds, self._samples[meter] or {(function, None): 1})
         own = sum(seconds for (activity, _), seconds in parts if activity == function)
         lines = meter.lines.shares(own / max(meter.calls, 1)) if len(meter.functions) == 1 else {}
@@ -238,94 +217,6 @@ class Sampler:
         return SlowItem(kind="record", name=name, seconds=round(seconds, 4))
 
 
-class StackReader:
-    """Says what one task is doing, given its frames from the innermost out."""
-
-    def __init__(self, task: Task, meters: Mapping[Any, Meter]) -> None:
-        self._meters = meters
-        self._operators: list[Operator] = list(getattr(task, "operators", ()))
-        self._sinks_step: str = getattr(task, "step", "")
-        source, sink = (tag_of(type(getattr(task, end, None))).kind for end in ("source", "sink"))
-        self._sorts = "sort" in (source, sink)
-        self._reading = source or "read"  # What a reducer reads is not the job's input.
-
-    def _meters_of(self, frame: FrameType) -> list[Meter]:
-        return [meter for meter in list(self._meters.values()) if frame.f_code in meter.codes]
-
-    def is_users(self, frame: FrameType) -> bool:
-        return is_users_file(frame.f_code.co_filename) or bool(self._meters_of(frame))
-
-    def has_function(self, stack: list[FrameType]) -> bool:
-        return any(map(self.is_users, stack))
-
-    def meter_in(self, stack: list[FrameType]) -> Meter | None:
-        """That of the call which is under way, if any."""
-        outermost = max((n for n, frame in enumerate(stack) if self.is_users(frame)), default=0)
-        meters = self._meters_of(stack[outermost]) if stack else []
-        # A function in C has no frame, and one function may serve several steps. The loop that calls it knows.
-        for frame in stack[outermost:] if len(meters) != 1 else ():
-            kind = tag_of(frame.f_code).kind
-            if kind == "read" or (kind == "call" and _instruction(frame) in _BETWEEN_CALLS):
-                break
-            if kind == "call" and (meter := frame.f_locals.get("meter")):
-                return meter if meter.functions else None
-        return meters[0] if meters else None
-
-    def read(self, stack: list[FrameType], meter: Meter | None, phase: str) -> Spent:
-        own = list(filter(self.is_users, stack))
-        line = (
-            CodeLine(own[0].f_code.co_name, own[0].f_code.co_filename, own[0].f_lineno or 0) if own else None
-        )
-        for frame in stack:
-            if frame.f_code is PerWorker.__call__.__code__:
-                name = _name_of(frame.f_locals["self"].factory)
-                return Activity("setup", meter.step if meter else "", name), line
-        if any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in stack):
-            return Activity("start-up"), line
-        converts = any(tag_of(frame.f_code).kind == "convert" for frame in stack[: _depth(stack)])
-        if meter and (own or not converts):
-            return _function_of(meter, own[-1].f_code if own else None), line
-        if own:  # A plugin, or a record's own method.
-            return Activity("function", self._sinks_step, own[-1].f_code.co_name), line
-        return self._engine_work(stack, phase), None
-
-    def _engine_work(self, stack: list[FrameType], phase: str) -> Activity:
-        """By the innermost tag on the stack. With none, the task's phase decides."""
-        depth = _depth(stack)
-        if not depth or phase in ("spill", "merge"):
-            return Activity(KIND_OF_PHASE.get(phase, "read" if phase == "map" else "shuffle"))
-        kind, is_sinks = tag_of(stack[depth - 1].f_code)
-        step = self._sinks_step if is_sinks else ""
-        if kind == "call":  # A table's records are made only when a loop asks for them.
-            kind = "read" if depth > 1 and _instruction(stack[depth - 1]) == "FOR_ITER" else "pass"
-        if kind == "read":
-            kind = (
-                self._reading if phase in ("map", "scan", "join") else KIND_OF_PHASE.get(phase, self._reading)
-            )
-        if kind in ("read", "write") and any(map(_packs, stack[:depth])):
-            kind = "unpack" if kind == "read" else "compress"
-        if kind in ("read", "unpack") and self._operators:
-            step = self._operators[0].step
-        elif kind in ("join", "convert"):
-            name = "join" if kind == "join" else "map_batches"
-            step = next((operator.step for operator in self._operators if operator.name == name), "")
-        elif kind in ("shuffle", "sort") and self._sorts:
-            return Activity("sort", step, "order_by")
-        elif kind == "shuffle" and phase == "sort":
-            kind = "sort"
-        return Activity(kind, step)
-
-
-def _depth(stack: list[FrameType]) -> int:
-    """How many frames there are up to and with the first that has a tag; 0 if none has."""
-    return next((n for n, frame in enumerate(stack, 1) if tag_of(frame.f_code).kind), 0)
-
-
-def _instruction(frame: FrameType) -> str:
-    name = opname[frame.f_code.co_code[frame.f_lasti]]
-    return "RESUME" if frame.f_lasti < 0 or name == "YIELD_VALUE" else name  # Python 3.10 has no RESUME.
-
-
 def _totals() -> defaultdict[Spent, float]:
     return defaultdict(float)
 
@@ -339,10 +230,6 @@ def _stays_in_call(meter: Meter) -> bool:
     before = meter.calls
     time.sleep(_SWITCH_SECONDS)
     return meter.calls == before
-
-
-def _runs(meter: Meter, stack: list[FrameType]) -> bool:
-    return any(frame.f_code in meter.codes for frame in stack)
 
 
 def _without_collection(look: Callable[[], None]) -> None:
@@ -361,51 +248,6 @@ def _without_collection(look: Callable[[], None]) -> None:
             if was_enabled:
                 gc.enable()
             _one_look.release()
-
-
-def _stack(frame: FrameType | None, outermost: CodeType) -> list[FrameType]:
-    """As far out as the attempt goes. With `workers: 0`, the user's script is beyond that."""
-    stack = []
-    while frame is not None and frame.f_code is not outermost:
-        stack.append(frame)
-        frame = frame.f_back
-    return stack
-
-
-def _rotated(items: list[Any], turn: int) -> list[Any]:
-    first = turn % (len(items) or 1)
-    return items[first:] + items[:first]
-
-
-def _with_coroutines(stacks: Iterator[list[FrameType]], turn: int) -> Iterator[list[FrameType]]:
-    """The threads' stacks, and for an event loop's thread, also those of the calls that it has suspended."""
-    for stack in stacks:
-        yield stack
-        for frame in stack:
-            if frame.f_code.co_name == "run_forever":
-                for task in _rotated(list(sys.modules["asyncio"].all_tasks(frame.f_locals["self"])), turn):
-                    suspended, call = [], task.get_coro()
-                    while inner := getattr(call, "cr_frame", None) or getattr(call, "ag_frame", None):
-                        suspended.append(inner)
-                        call = getattr(call, "cr_await", None) or getattr(call, "ag_await", None)
-                    yield suspended[::-1]
-
-
-def _packs(frame: FrameType) -> bool:
-    library = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return frame.f_code in _PACKING or library in _PACKING_LIBRARIES
-
-
-def _name_of(function: Any) -> str:
-    with suppress(Exception):
-        return str(wrapped_function(function).__name__)
-    return type(function).__name__
-
-
-def _function_of(meter: Meter, code: CodeType | None = None) -> Activity:
-    """Of several functions, the one with this code."""
-    function = next((own for own in meter.functions if code and code_of(own) is code), meter.functions[0])
-    return Activity("function", meter.step, _name_of(function), meter.role)
 
 
 def _with_source(line: CodeLine) -> CodeLine:

@@ -15,11 +15,11 @@ T = TypeVar("T")
 class Tag(NamedTuple):
     kind: str = ""  # As reports name it, such as "read", "shuffle" or "join". If empty, the caller's.
     sink: bool = False  # Its time belongs to the step of the task's sink.
-    per_record: bool = False  # It runs just after a user's function returns, and only passes the record on.
 
 
 # By identity, since code objects of two files can be equal.
 _tags: dict[int, tuple[object, Tag]] = {}
+_UNTAGGED = None, Tag()
 
 
 def tagged(kind: str = "", *, sink: bool = False, per_record: bool = False) -> Callable[[T], T]:
@@ -27,14 +27,14 @@ def tagged(kind: str = "", *, sink: bool = False, per_record: bool = False) -> C
 
     def decorate(owner: T) -> T:
         for own in (owner, *codes_in(owner)):
-            _tags[id(own)] = own, Tag(kind, sink, per_record)
+            _tags[id(own)] = own, Tag(kind, sink)
         return owner
 
     return decorate
 
 
 def tag_of(owner: CodeType | type) -> Tag:
-    return _tags.get(id(owner), (None, Tag()))[1]
+    return _tags.get(id(owner), _UNTAGGED)[1]
 
 
 def codes_in(owner: Any) -> Iterator[CodeType]:
