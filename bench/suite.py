@@ -18,7 +18,7 @@ from everyday.jobs import JOBS, JOBS_APART, JOINS, LIST_FUNCTIONS
 from measure import add_kernels, checkout_of, kernels_setting, parts_of, print_table, timed
 
 ENGINES = {"minimr": "on_minimr", "loop": "loop", "pool": "pool", "dask": "on_dask", "spark": "on_spark"}
-VARIANTS = {"other": "on_minimr", "unwatched": "unwatched"}
+VARIANTS = {"other": "on_minimr", "unwatched": "unwatched", "unmeasured": "unmeasured"}
 ALL_JOBS = JOBS | JOBS_APART
 CANNOT_RUN = {
     "pool": {"one large gzip", "distinct", "order_by", *JOINS, "Parquet batches"},
@@ -101,7 +101,7 @@ def time_job(job: str, rounds: dict[str, int], arguments: argparse.Namespace) ->
             output = Path(tempfile.mkdtemp(prefix="bench-")) / "out"
             module = f"everyday.{(ENGINES | VARIANTS)[engine]}"
             command = [sys.executable, "-m", module, job, folder_of(job, arguments.scale).resolve(), output]
-            if engine in ("minimr", "unwatched"):
+            if engine in ("minimr", "unwatched", "unmeasured"):
                 command.append(json.dumps(kernels_setting(arguments.kernels)))
             try:
                 seconds = timed(command, arguments.against if engine == "other" else None)
@@ -138,9 +138,11 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="of the inputs")
     parser.add_argument("--against", type=checkout_of, help="another checkout of minimr, shown as `other`")
     parser.add_argument("--unwatched", action="store_true", help="also run without watching what tasks use")
+    parser.add_argument("--unmeasured", action="store_true", help="also run without the profiler and counts")
     add_kernels(parser)
     arguments = parser.parse_args()
     variants = ["other"] * bool(arguments.against) + ["unwatched"] * arguments.unwatched
+    variants += ["unmeasured"] * arguments.unmeasured
     engines = arguments.engines or ([] if variants else ENGINES)
     peers = [*variants, *(engine for engine in engines if engine != "minimr")]
     rounds = {
@@ -158,7 +160,7 @@ def main() -> None:
         ]
         for n, (job, times) in enumerate(results.items())
     ]
-    means = (f"{geometric_mean(filter(None, own)):.2f}" if any(own) else "" for own in ratios.values())
+    means = (f"{geometric_mean(filter(None, own)):.3f}" if any(own) else "" for own in ratios.values())
     print_table(["Job", "minimr", *peers, "Serial share"], [*rows, ["Geometric mean", "", *means, ""]])
 
 

@@ -1,355 +1,201 @@
-"""Jobs whose bottleneck is known: does the report name it, and does its advice help?
+"""Does the report find a cause that has been planted in a random step of a random chain?
 
-A row passes if the largest cause is the true one. Where the advice is a setting, the job runs again with it, and
-must save at least half of the seconds that were claimed. `--record FILE` keeps the runs, for the tests.
+Each job is a generated module. One line of it has a cost that is first measured alone. The headline must name that
+line's step, with its seconds to within 25%, and must give that line or none.
 """
 
 import argparse
-import gzip
-import json
-import lzma
+import importlib
 import random
+import re
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from measure import print_table
 
 import minimr
-from minimr.report.export import findings_of
 from minimr.report.verdict import Verdict
-from minimr.task import budget
+
+WORKERS = 2
+WALL_SECONDS = 1.6  # Of the cause.
+LEAST_RIGHT = 0.95
+PLANTED = "  # Planted."
+HEADER = """\
+import asyncio, hashlib, heapq, os, time
+import minimr
 
 
-def spin(seconds: float) -> None:
-    """Works, where `time.sleep` would wait."""
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
-        pass
+def prepare(size):
+    global SIZE, SPAN
+    SIZE, SPAN = size, range(size)
+"""
+# Statements whose time grows with SIZE. A range is searched item by item for a float, as a list would be.
+COSTS = {
+    "operator": ["found = 0.5 in SPAN", "found = 0.5 not in SPAN"],
+    "library call": ["sum(SPAN)", "heapq.nsmallest(3, SPAN)", "hashlib.pbkdf2_hmac('md5', b'', b'', SIZE)"],
+    "loop": ["for _ in SPAN: found = n + 1", "found = any(other < 0 for other in SPAN)"],
+    "sleep": ["time.sleep(SIZE / 1e6)"],
+}
+CHEAP = ["text = str(n)", "half = n // 2", "size = len(repr(n))", "pair = divmod(n, 7)", "os.getcwd()"]
 
 
-def slow_mapper(n: int) -> Iterator[tuple[Any, Any]]:
-    spin(0.0005)
-    yield "hot" if n % 4 else n, "x" * 50
+class Shape(NamedTuple):
+    """A call that gives the numbers that it gets, so that every step of a chain has the same work."""
+
+    call: str
+    header: str  # Of its function, up to where `n` is a number.
+    ending: str
+    by_key: bool = False
+    threads: int = 1
 
 
-def count_values(key: Any, values: Any) -> Iterator[tuple[Any, int]]:
-    yield key, len(values)
+SHAPES = {
+    "map": Shape(".map({f})", "def {f}(n):", "return n"),
+    "filter": Shape(".filter({f})", "def {f}(n):", "return n >= 0"),
+    "generator": Shape(".flat_map({f})", "def {f}(n):", "yield n"),
+    "list": Shape(".flat_map({f})", "def {f}(n):", "return [n]"),
+    "batches": Shape(".map_batches({f}, 250)", "def {f}(batch):\n    for n in batch:", "yield n"),
+    "threads": Shape(".map({f}, threads=4)", "def {f}(n):", "return n", threads=4),
+    "async": Shape(".map({f}, threads=4)", "async def {f}(n):", "return n", threads=4),
+    "distinct": Shape(".distinct({f})", "def {f}(n):", "return n"),
+    "order_by": Shape(".order_by({f})", "def {f}(n):", "return -n"),
+    "reducer": Shape(".group_by(abs).reduce({f})", "def {f}(n, values):", "yield n", True),
+    "combiner": Shape(
+        ".flat_map(lambda n: [(n, 1), (n, 1)]).reduce_by_key(lambda n, values: [n], {f})",
+        "def {f}(n, values):",
+        "return sum(values)",
+        True,
+    ),
+}
+IDLE_CALLS = [".map(abs)", ".map(lambda n: n)", ".filter(lambda n: n >= 0)"]
 
 
-def slow_reducer(key: Any, values: Any) -> Iterator[tuple[Any, int]]:
-    spin(0.005)
-    yield key, len(values)
+class Plan(NamedTuple):
+    source: str  # Of a module with `prepare(size)`, `cost(n)` and `chain()`.
+    title: str
+    step: int
+    calls: int  # Of the planted line.
+    overlap: int  # How many of those can be under way at once.
+    sleeps: bool
 
 
-def one_slow_key(key: int, values: Any) -> Iterator[tuple[int, int]]:
-    time.sleep(1.5 if key == 4711 else 0.001)
-    yield key, len(values)
-
-
-def slow_last_keys(key: int, values: Any) -> Iterator[tuple[int, int]]:
-    time.sleep(0.05 if key >= 360 else 0)
-    yield key, len(values)
-
-
-def sleepy_reducer(key: Any, values: Any) -> Iterator[tuple[Any, int]]:
-    time.sleep(0.0005 * len(values))
-    yield key, len(values)
-
-
-def quadratic(key: Any, values: Any) -> Iterator[tuple[Any, int]]:
-    time.sleep(1.5e-6 * len(values) ** 2)
-    yield key, len(values)
-
-
-def slow_combiner(key: Any, values: Any) -> int:
-    spin(0.005)
-    return sum(values)
-
-
-def load_model() -> int:
-    time.sleep(1.5)
-    return 1
-
-
-def slow_source() -> Iterator[int]:
-    for n in range(100):
-        time.sleep(0.015)
-        yield n
-
-
-def enrich(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    time.sleep(0.002)
-    yield row
-
-
-def words(line: str) -> Iterator[tuple[str, int]]:
-    for word in line.split():
-        yield word, 1
-
-
-def nothing(line: str) -> None:
-    pass
-
-
-def lines(count: int) -> str:
-    rng = random.Random(1)
-    vocabulary = [f"w{n:x}" for n in range(20_000)]
-    return "".join(" ".join(rng.choices(vocabulary, k=10)) + "\n" for _ in range(count))
-
-
-def pairs(keys: list[Any]) -> Any:
-    return minimr.records([(key, 1) for key in keys])
-
-
-def written(path: Path, data: str | bytes) -> Path:
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(data.encode() if isinstance(data, str) else data)
-    return path
-
-
-def with_model(folder: Path) -> dict[str, Any]:
-    model = minimr.per_worker(load_model)
-    return {"input": minimr.records(range(2000)), "map": lambda n: [n * model()]}
-
-
-def tiny_files(folder: Path) -> dict[str, Any]:
-    for n in range(10_000):
-        written(folder / "tiny" / f"{n}.txt", f"line {n}\n")
-    return {"input": folder / "tiny", "map": words, "reduce": "sum"}
-
-
-def large_gz(folder: Path) -> dict[str, Any]:
-    # Members can be repeated, which is far faster than compressing so much.
-    member = gzip.compress(
-        lines(40_000).replace("\n", " ").replace(" w1", "\nw1", 400)[:2_000_000].encode() + b"\n"
+def generated(rng: random.Random) -> Plan:
+    cause = rng.choice([*COSTS, "key", "record"])
+    kind = cause if cause in COSTS else rng.choice(list(COSTS))
+    fitting = [
+        name
+        for name, shape in SHAPES.items()
+        if cause in COSTS or (shape.by_key == (cause == "key") and name != "batches")
+    ]
+    slow = rng.choice(fitting)
+    names = rng.choices([*SHAPES, "map", "filter", *IDLE_CALLS], k=rng.randint(1, 4))
+    names.insert(position := rng.randint(0, len(names)), slow)
+    # The engine's own time for a call on a thread, or for a key, must not outweigh the cause.
+    most = (
+        1000 if {"threads", "async"} & {*names} else 10_000 if {"reducer", "combiner"} & {*names} else 50_000
     )
-    return {"input": written(folder / "big.txt.gz", member * 120), "map": nothing}
+    records = rng.choice([size for size in (1000, 10_000, 50_000) if size <= most])
+    every = rng.choice(
+        [n for n in (1, 1, 7, 100) if 100 <= records // n <= (5000 if kind == "sleep" else records)] or [100]
+    )
+    test = (
+        f"n == {rng.randrange(records)}" if cause not in COSTS else f"n % {every} == 0" if every > 1 else ""
+    )
+    statement = rng.choice(COSTS[kind])
+    source, chain = f"{HEADER}\n\ndef cost(n):\n    {statement}\n", f"minimr.records(range({records}))"
+    for number, name in enumerate(names):
+        if name in IDLE_CALLS:
+            chain += name
+            continue
+        shape, body = SHAPES[name], rng.sample(CHEAP, rng.randint(0, 2))
+        if number == position:
+            line = statement.replace("time.", "await asyncio.") if name == "async" else statement
+            body.insert(rng.randint(0, len(body)), (f"if {test}:\n    " if test else "") + line + PLANTED)
+        indent = "    " * (1 + shape.header.count("\n"))
+        lines = "".join(f"{indent}{line}\n" for text in [*body, shape.ending] for line in text.split("\n"))
+        source += f"\n\n{shape.header.format(f=f'step{number}')}\n{lines}"
+        chain += shape.call.format(f=f"step{number}")
+    calls = len(range(0, records, every)) if cause in COSTS else 1
+    # Only a call that lets go of the GIL gains from threads, and one that computes would need more cores.
+    overlap = min(calls, WORKERS * (SHAPES[slow].threads if kind == "sleep" else 1))
+    step = position + names[: position + 1].count("combiner")
+    title = f"{cause if cause in COSTS else f'{cause} ({kind})'} in {slow}, {calls:,} of {records:,}"
+    return Plan(
+        f"{source}\n\ndef chain():\n    return {chain}\n", title, step, calls, overlap, kind == "sleep"
+    )
 
 
-def join_of(left: list[dict[str, Any]], right: list[dict[str, Any]]) -> dict[str, Any]:
-    return {
-        side: {"path": minimr.records(rows), "key": "k"} for side, rows in (("left", left), ("right", right))
-    }
+def calibrated(module: Any, seconds: float, sleeps: bool) -> float:
+    """Makes the planted line take about so long, and gives how long it does take."""
+    if sleeps:
+        module.prepare(int(seconds * 1e6))
+        return seconds + 7e-5  # The system's timers are that late.
+    size = 1000
+    for aim in (min(seconds, 1e-3), min(seconds, 0.05)):
+        size = max(int(size * aim / _time_of(module, size)), 1)
+    taken, times = _time_of(module, size), max(round(seconds / 0.05), 1)
+    module.prepare(size * times)
+    return taken * times
 
 
-def unsorted(folder: Path) -> dict[str, Any]:
-    rng = random.Random(2)
-    rows = "".join(f"{rng.randrange(1000)},{rng.random()}\n" for _ in range(600_000))
-    return {
-        "input": written(folder / "rows.csv", "a,b\n" + rows),
-        "order_by": ["a desc", "b"],
-        "output": "out",
-    }
+def _time_of(module: Any, size: int) -> float:
+    module.prepare(size)
+    began, calls = time.thread_time(), 0
+    while (taken := time.thread_time() - began) < 0.03:
+        for _ in range(more := calls + 1):
+            module.cost(1)
+        calls += more
+    return taken / calls
 
 
-def zipf(count: int) -> list[int]:
-    return random.Random(3).choices(range(5000), [1 / n**1.2 for n in range(1, 5001)], k=count)
-
-
-class Case(NamedTuple):
-    name: str
-    keys: Callable[[Path], dict[str, Any]]  # Of the job.
-    kinds: str  # Those that the largest cause may have, with commas between.
-    words: str = ""  # What its headline must say.
-    setting: dict[str, Any] | None = None  # What its advice must name, with a value to run again under.
-    also: Callable[[dict[str, Any]], bool] = lambda found: True
-
-
-def second(kind: str, name: str) -> Callable[[dict[str, Any]], bool]:
-    return lambda found: [c["name"] for c in found["causes"] if c["kind"] == kind][:1] == [name]
-
-
-NUMBERS = minimr.records(range(5000))
-CASES = [
-    Case(
-        "A slow mapper, beside a cheap hot key",
-        lambda _: {"input": NUMBERS, "map": slow_mapper, "reduce": count_values, "reducers": 8},
-        "function",
-        "slow_mapper",
-        also=second("hot key", "'hot'"),
-    ),
-    Case(
-        "A slow function, beside a few spills",
-        lambda _: {"input": NUMBERS, "map": slow_mapper, "reduce": count_values, "memory": "400KB"},
-        "function",
-        "slow_mapper",
-        also=lambda found: "`memory`" not in found["advice"],
-    ),
-    Case(
-        "A slow reducer, on all keys",
-        lambda _: {"input": pairs(list(range(500))), "reduce": slow_reducer},
-        "function",
-        "slow_reducer",
-    ),
-    Case(
-        "One slow key",
-        lambda _: {"input": pairs(list(range(4500, 5000))), "reduce": one_slow_key},
-        "slow key",
-        "4711",
-        also=lambda found: found["slowest_keys"][0]["key"] == "4711",
-    ),
-    Case(
-        "A slow combiner",
-        lambda _: {"input": pairs(list(range(300)) * 5), "combine": slow_combiner, "reduce": count_values},
-        "function",
-        "slow_combiner",
-    ),
-    Case("A slow `per_worker` factory", with_model, "setup", "load_model"),
-    Case("A slow generator in `records()`", lambda _: {"input": minimr.records(slow_source())}, "source"),
-    Case(
-        "10,000 tiny files", tiny_files, "listing,read", also=lambda found: "small files" in found["advice"]
-    ),
-    Case(
-        "`.xz` output",
-        lambda folder: {"input": written(folder / "in.txt", lines(40_000)), "output": "out.txt.xz"},
-        "compress",
-    ),
-    Case("One large `.gz`", large_gz, "unpack", also=lambda found: "split_size" not in found["advice"]),
-    Case(
-        "A join that turns 40,000 rows into 8 million",
-        lambda _: {
-            "join": join_of(*([{"k": n % 50, side: n} for n in range(20_000)] for side in "ab")),
-            "output": "out",
-        },
-        "fan-out",
-    ),
-    Case("An `order_by`", unsorted, "sort", "order_by"),
-    Case(
-        "An even word count on 200 reducers",
-        lambda f: {
-            "input": written(f / "in.txt", lines(200_000)),
-            "map": words,
-            "reduce": "sum",
-            "reducers": 200,
-        },
-        "function,shuffle,sort,read,scheduling",
-        also=lambda found: not any("Waiting for it" in cause["detail"] for cause in found["causes"]),
-    ),
-    Case(
-        "Zipf keys on 200 reducers",
-        lambda _: {
-            "input": pairs(zipf(200_000)),
-            "reduce": count_values,
-            "reducers": 200,
-            "partitioner": "hash",
-        },
-        "function,shuffle,sort,source,read,scheduling,brief",
-        also=second("hot key", "0"),
-    ),
-    Case(
-        "A reducer that is quadratic in its values",
-        lambda _: {"input": pairs([0] * 1000 + list(range(1, 1001)) * 7), "reduce": quadratic, "reducers": 4},
-        "hot key",
-        also=lambda found: found["imbalance"]["time"] > 2 > found["imbalance"]["records"],
-    ),
-    Case(
-        "A hot key in a join",
-        lambda _: {
-            "join": join_of([{"k": 7 if n % 8 else n} for n in range(1000)], [{"k": n} for n in range(1000)]),
-            "map": enrich,
-            "partitioner": "hash",
-        },
-        "hot key",
-        "key 7",
-        {"partitioner": "auto"},
-    ),
-    Case(
-        "Too little memory",
-        lambda f: {
-            "input": written(f / "in.txt", lines(5000)),
-            "map": words,
-            "reduce": count_values,
-            "memory": "1MB",
-        },
-        "spill",
-        setting={"memory": "500MB"},
-    ),
-    Case(
-        "Too few reducers",
-        lambda _: {
-            "input": pairs(list(range(400)) * 10),
-            "reduce": sleepy_reducer,
-            "reducers": 1,
-            "partitioner": "hash",
-        },
-        "too few reducers",
-        setting={"reducers": 8},
-    ),
-    Case(
-        "Slow keys under `skd`",
-        lambda _: {"input": pairs(list(range(400)) * 5), "reduce": slow_last_keys, "partitioner": "skd"},
-        "slow key",
-        setting={"partitioner": "auto"},
-    ),
-]
-
-
-def faults(case: Case, record: Any, after: Any) -> list[str]:
-    """`after` is the record of the run that has followed the advice."""
-    found = findings_of(Verdict(record))
-    cause = found["causes"][0]
-    checks = {
-        "another cause": cause["kind"] in case.kinds.split(","),
-        "not in the headline": case.words in found["headline"],
-        "its own check": case.also(found),
-    }
-    if case.setting:
-        checks["other advice"] = all(f"`{key}" in found["advice"] for key in case.setting)
-        checks["saved too little"] = record["seconds"] - after["seconds"] >= cause["seconds"] / 2
-    return [fault for fault, passed in checks.items() if not passed]
-
-
-def run(case: Case, engine: minimr.Engine) -> tuple[Any, Any]:
-    with tempfile.TemporaryDirectory() as name:
-        keys = case.keys(Path(name))
-        if "output" in keys:
-            keys["output"] = Path(name, keys["output"])
-        record = engine.run(minimr.Job(**keys)).record
-        after = engine.run(minimr.Job(**keys | case.setting)).record if case.setting else None
-    text = json.dumps([record, after]).replace(name, "/data").replace(str(Path(__file__).parent), "/code")
-    return tuple(json.loads(text))
+def judged(plan: Plan, each: float, record: Any) -> tuple[str, str, list[bool]]:
+    """The headline, the true seconds, and whether the step, the seconds and the line are right."""
+    finding, true = Verdict(record).finding, each * plan.calls / plan.overlap
+    if not plan.sleeps:  # On a busy machine, the same work takes longer.
+        tasks = [task for step in record["steps"] for task in step["tasks"]]
+        true *= 1 + sum(task.get("core_wait", 0) for task in tasks) / sum(task["cpu"] for task in tasks)
+    took = re.search(r"took ([\d.]+) (m?s)", finding.headline)
+    claimed = float(took[1]) / (1000 if took[2] == "ms" else 1) if took else 0
+    line = re.search(r"Line (\d+) of", finding.detail)
+    is_line_right = not line or plan.source.splitlines()[int(line[1]) - 1].endswith(PLANTED)
+    marks = [finding.step == plan.step, abs(claimed / true - 1) <= 0.25, is_line_right]
+    return f"{finding.headline}{f' Line {line[1]}.' if line else ''}", f"{true:.2f} s", marks
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="words in the names of the rows to run")
-    parser.add_argument("--record", metavar="FILE", type=Path, help="a .json.xz to add the runs to")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=40)
+    parser.add_argument("--only", type=int, nargs="+", metavar="N", help="the numbers of the jobs to run")
+    parser.add_argument("--show", action="store_true", help="also print each job's module")
     arguments = parser.parse_args()
-    kept = (
-        json.loads(lzma.decompress(arguments.record.read_bytes()))
-        if arguments.record and arguments.record.exists()
-        else {}
+    rows, all_marks = [], []
+    with tempfile.TemporaryDirectory() as folder, minimr.Engine(workers=WORKERS) as engine:
+        sys.path.insert(0, folder)
+        engine.run(minimr.records(range(100)).map(abs, threads=2).distinct().order_by(abs))
+        for number in arguments.only or range(1, arguments.jobs + 1):
+            plan = generated(random.Random(f"{arguments.seed} {number}"))
+            if arguments.show:
+                print(plan.source)
+            Path(folder, f"planted_{number}.py").write_text(plan.source)
+            importlib.invalidate_caches()
+            module = importlib.import_module(f"planted_{number}")
+            each = calibrated(module, WALL_SECONDS * plan.overlap / plan.calls, plan.sleeps)
+            headline, true, marks = judged(plan, each, engine.run(module.chain()).record)
+            all_marks.append(marks)
+            rows.append([str(number), plan.title, headline, true, *("yes" if ok else "NO" for ok in marks)])
+            print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
+    print_table(["Job", "The cause", "The headline", "Its cost", "Step", "Seconds", "Line"], rows)
+    steps, seconds, lines = map(sum, zip(*all_marks))
+    right = sum(map(all, all_marks))
+    print(
+        f"\nOf {len(rows)}: {steps} steps, {seconds} times and {lines} lines are right; all three in {right}."
     )
-    rows = []
-    with minimr.Engine(workers=2) as engine:
-        engine.run(minimr.Job(input=pairs([1, 2]), reduce=count_values))
-        for case in CASES:
-            if arguments.only and not any(word in case.name for word in arguments.only):
-                continue
-            record, after = kept[case.name] = run(case, engine)
-            verdict, wrong = Verdict(record), faults(case, record, after)
-            saved = f"{record['seconds'] - after['seconds']:.2f} s" if after else ""
-            claimed = f"{verdict.causes[0].seconds:.2f} s"
-            rows.append(
-                [
-                    case.name,
-                    verdict.finding.headline,
-                    claimed,
-                    saved,
-                    f"FAIL: {', '.join(wrong)}" if wrong else "pass",
-                ]
-            )
-    print_table(["The real cause", "The headline", "Claimed", "Saved", "Result"], rows)
-    if arguments.record:
-        for record in filter(None, (record for pair in kept.values() for record in pair)):
-            record["workers"] = [worker | {"host": "", "samples": []} for worker in record["workers"]]
-        arguments.record.write_bytes(lzma.compress(json.dumps(kept).encode()))
-    raise SystemExit(any(row[-1] != "pass" for row in rows))
+    raise SystemExit(right < LEAST_RIGHT * len(rows))
 
 
 if __name__ == "__main__":
-    budget.LEAST_MEMORY = 0  # So that small inputs spill.
     main()

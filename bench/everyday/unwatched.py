@@ -8,9 +8,15 @@ PATCH = (
     "usage.Watch.report = lambda watch: usage.Usage(watch._log, [], dict(), []); "
 )
 
-if __name__ == "__main__":
+
+def main_with(patch: str) -> None:
+    """Each worker runs the patch as it starts."""
     start, freeze, rest = child._BOOT.partition("gc.freeze()")
     if not freeze:
         raise SystemExit("Workers start in another way now, so this patch needs a new place.")
-    child._BOOT = start + PATCH + freeze + rest
+    child._BOOT = start + patch + freeze + rest
     main()
+
+
+if __name__ == "__main__":
+    main_with(PATCH)

@@ -1,13 +1,13 @@
 import json
 import lzma
 import random
-import runpy
 from pathlib import Path
 
 import pytest
 from report_records import balanced, maps, record, skewed, task
 
 import minimr
+from minimr.report.export import findings_of
 from minimr.report.measures import total_seconds
 from minimr.report.verdict import Verdict
 
@@ -24,13 +24,55 @@ def profiled(made, *activities):
     return made | {"activities": [blank | dict(zip(("kind", "name"), each)) for each in activities]}
 
 
-def test_recorded_runs_with_a_known_cause(monkeypatch):
-    """`python bench/verdicts.py --record tests/fixtures/verdicts.json.xz` makes the records."""
-    monkeypatch.syspath_prepend(ROOT / "bench")
-    bench = runpy.run_path(ROOT / "bench" / "verdicts.py")
+# By the name of a recorded run: the kinds that its largest cause may have, and what the report must say.
+KNOWN_CAUSES = {
+    "A slow mapper, beside a cheap hot key": ("function", "slow_mapper"),
+    "A slow function, beside a few spills": ("function", "slow_mapper"),
+    "A slow reducer, on all keys": ("function", "slow_reducer"),
+    "One slow key": ("slow key", "4711"),
+    "A slow combiner": ("function", "slow_combiner"),
+    "A slow `per_worker` factory": ("setup", "load_model"),
+    "A slow generator in `records()`": ("source", ""),
+    "10,000 tiny files": ("listing,read", ""),
+    "`.xz` output": ("compress", ""),
+    "One large `.gz`": ("unpack", ""),
+    "A join that turns 40,000 rows into 8 million": ("fan-out", ""),
+    "An `order_by`": ("sort", "order_by"),
+    "An even word count on 200 reducers": ("function,shuffle,sort,read,scheduling", ""),
+    "Zipf keys on 200 reducers": ("function,shuffle,sort,source,read,scheduling,brief", ""),
+    "A reducer that is quadratic in its values": ("hot key", ""),
+    "A hot key in a join": ("hot key", "key 7"),
+    "Too little memory": ("spill", ""),
+    "Too few reducers": ("too few reducers", ""),
+    "Slow keys under `skd`": ("slow key", ""),
+}
+
+
+def test_recorded_runs_with_a_known_cause():
+    """Each is a record, and perhaps that of a second run which has followed the advice."""
     runs = json.loads(lzma.decompress((ROOT / "tests" / "fixtures" / "verdicts.json.xz").read_bytes()))
-    faults = {case.name: bench["faults"](case, *runs[case.name]) for case in bench["CASES"]}
-    assert faults == {name: [] for name in runs}
+    found = {name: findings_of(Verdict(made)) for name, (made, _) in runs.items()}
+    for name, (made, after) in runs.items():
+        (kinds, words), cause = KNOWN_CAUSES[name], found[name]["causes"][0]
+        assert cause["kind"] in kinds.split(",") and words in found[name]["headline"], name
+        assert not after or made["seconds"] - after["seconds"] >= cause["seconds"] / 2, name
+    for name, words in [
+        ("10,000 tiny files", "small files"),
+        ("A hot key in a join", "`partitioner"),
+        ("Too little memory", "`memory"),
+        ("Too few reducers", "`reducers"),
+        ("Slow keys under `skd`", "`partitioner"),
+    ]:
+        assert words in found[name]["advice"], name
+    assert "`memory`" not in found["A slow function, beside a few spills"]["advice"]
+    assert "split_size" not in found["One large `.gz`"]["advice"]
+    for name, key in [("A slow mapper, beside a cheap hot key", "'hot'"), ("Zipf keys on 200 reducers", "0")]:
+        assert next(cause["name"] for cause in found[name]["causes"] if cause["kind"] == "hot key") == key
+    assert found["One slow key"]["slowest_keys"][0]["key"] == "4711"
+    even = found["An even word count on 200 reducers"]["causes"]
+    assert not any("Waiting for it" in cause["detail"] for cause in even)
+    imbalance = found["A reducer that is quadratic in its values"]["imbalance"]
+    assert imbalance["time"] > 2 > imbalance["records"]
 
 
 def generated(rng):

@@ -1,0 +1,14 @@
+"""minimr without the profiler and without counting each step's records, to measure what those cost."""
+
+import json
+import sys
+
+from everyday.unwatched import main_with
+
+PATCH = (
+    "import minimr.task.task as task; task.counted; task.counted = lambda stream, context: (stream, int); "
+)
+
+if __name__ == "__main__":
+    sys.argv[4] = json.dumps(json.loads(sys.argv[4]) | {"profile": False})
+    main_with(PATCH)
