@@ -1,12 +1,42 @@
 import compileall
+import gc
+import os
 from contextlib import closing
 
 import pytest
 
 import minimr
+import minimr_plugins
+from minimr.util.machine import usable_cores
 
-# Where Python may not write bytecode, each of the tests' many processes would compile the package anew.
-compileall.compile_dir(minimr.__path__[0], quiet=1)
+# Where Python may not write bytecode, each of the tests' many processes would compile all this anew.
+for folder in (*minimr.__path__, *minimr_plugins.__path__, os.path.dirname(__file__)):
+    compileall.compile_dir(folder, quiet=1)
+
+# Dask's own monitoring would take a twelfth of a core for as long as a cluster is up.
+QUIET_DASK = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.worker.memory.monitor-interval": "5s",
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+}
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since tests spend much of their time waiting for other processes."""
+    return None if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ else usable_cores() + 1
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests and their libraries are millions of objects that stay, and that no collection need search."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -64,7 +94,8 @@ def new_dask_cluster(private_cache, tmp_path_factory):
             **{"n_workers": 2, "threads_per_worker": 1, **options},
         )
 
-    return new
+    with pytest.importorskip("dask").config.set(QUIET_DASK):
+        yield new
 
 
 @pytest.fixture(scope="session")
