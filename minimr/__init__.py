@@ -12,12 +12,14 @@ from minimr.errors import InvalidJob, JobFailed, MinimrError, require_posix
 from minimr.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from minimr.api.dataset import Dataset, read, records, write
+    from minimr.api.dataset import Dataset
     from minimr.api.engine import Engine, run
     from minimr.api.job import Job
     from minimr.api.reducers import quantile, top
     from minimr.api.result import Result
+    from minimr.api.sources import read, records
     from minimr.api.store import Store
+    from minimr.api.writes import write
     from minimr.plugins import partitioner, placement
     from minimr.shuffle.aggregate import Aggregate
     from minimr.task.user_context import current_file, increment, per_worker, worker_index
@@ -61,12 +63,12 @@ _HOMES = {
     "per_worker": "task.user_context",
     "placement": "plugins",
     "quantile": "api.reducers",
-    "read": "api.dataset",
-    "records": "api.dataset",
+    "read": "api.sources",
+    "records": "api.sources",
     "run": "api.engine",
     "top": "api.reducers",
     "worker_index": "task.user_context",
-    "write": "api.dataset",
+    "write": "api.writes",
 }
 
 

@@ -18,9 +18,9 @@ from typing import Any
 
 import cloudpickle
 
-from minimr.api.dataset import records
 from minimr.api.engine import run
 from minimr.api.job import Job
+from minimr.api.sources import records
 from minimr.errors import MinimrError, brief
 from minimr.keys import Key, rank, sorted_keys
 from minimr.plugins import KeyCounts, Partitioner, Placement, Plan, is_ranges, preferred_workers

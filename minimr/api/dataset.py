@@ -14,22 +14,17 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterat
 from inspect import isasyncgenfunction, isgeneratorfunction
 from itertools import pairwise
 from math import fsum
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, TypeVar, overload
 
-from minimr.api.engine import run
+from minimr.api.arguments import bare, call_options, check_keys, checked_for, column_names, key_of, seed_of
+from minimr.api.engine import explain, planned_columns, run
 from minimr.api.reducers import for_node, quantile, top
-from minimr.api.sources import open_source
 from minimr.config import typed
-from minimr.config.checking import argument, checked, unknown_key
-from minimr.config.document import Document
-from minimr.config.job import STEP_PREFIX, given_output
-from minimr.config.spec import SETTINGS, SourceOptions
+from minimr.config.checking import argument
 from minimr.config.typed import BatchSize, CallKeys, Count, Fraction, Key, takes
 from minimr.config.values import (
     Aggregates,
     CombineFunction,
-    ErrorClasses,
     Reducer,
     ValueOrder,
     function_of,
@@ -42,7 +37,6 @@ from minimr.data.schema import type_names
 from minimr.errors import InvalidJob, brief
 from minimr.io.fs.remote import shown
 from minimr.ops.cache import Cache, CacheClaim
-from minimr.ops.given import Given
 from minimr.ops.group import Group
 from minimr.ops.limit import Limit
 from minimr.ops.map import Apply, Filter, FlatMap, Map
@@ -52,13 +46,11 @@ from minimr.ops.select import Select
 from minimr.ops.union import Union
 from minimr.ops.value_key import ValueKey
 from minimr.ops.with_index import WithIndex
-from minimr.ops.write import Write
 from minimr.plan.node import Node
 from minimr.plan.resolved import LogicalPlan
 from minimr.plan.settings import PlanStep
 from minimr.task.calling import Calling
-from minimr.task.pacing import CallOptions
-from minimr.util.callables import function_name, is_async
+from minimr.util.callables import function_name
 
 if TYPE_CHECKING:
     from typing import TypeGuard
@@ -80,7 +72,6 @@ T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 K = TypeVar("K")
 V = TypeVar("V")
-P = TypeVar("P", bound=typed.Path)
 Row = dict[str, Any]
 Fields = str | int | Sequence[typed.Field]
 KeyOf = Fields | Callable[[U], Any]  # A key of records of the type U.
@@ -91,94 +82,6 @@ _List = list  # `GroupedDataset` has a method of that name.
 
 _MOST_CALLS_SHOWN = 8
 _RECORDS_FOR_SCHEMA = 1000
-
-
-@takes(typed.ReadKeys)
-def read(path: typed.Paths, **keys: Unpack[typed.ReadKeys]) -> Dataset[Any]:
-    """The records of a file, glob or folder, or of a list of those. `keys` are a source's, such as `types`."""
-    if setting := next((key for key in keys if key in SETTINGS), None):
-        raise InvalidJob(f"`{setting}` is a setting. Pass it to the action, as in .collect({setting}=...).")
-    source = checked({**keys, "path": path}, SourceOptions, Document({}))
-    if source.path.records is not None or any(p.startswith(STEP_PREFIX) for p in source.path.patterns):
-        raise InvalidJob(f"`read` takes the paths of files, not {brief(path, 80)}.")
-    return narrowed(Dataset(Read(source, None, open_source)), source, None)
-
-
-@overload
-def records(iterable: typed.TableLike | Mapping[str, Any]) -> Dataset[Row]: ...
-@overload
-def records(iterable: Iterable[U]) -> Dataset[U]: ...
-def records(iterable: Any) -> Dataset[Any]:
-    """Python objects, which need not all fit in memory. A table or a dict of columns gives its rows as dicts."""
-    if isinstance(iterable, typed.HasRecords):
-        return _dataset("records", iterable)
-    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
-        raise InvalidJob(f"`records` takes an iterable, not a value of type {type(iterable).__name__}.")
-    return Dataset(Given(iterable))
-
-
-def _checked(method: str, check: Callable[..., U], *arguments: Any, **options: Any) -> U:
-    """Calls one of the job file's checks, and words its refusal for this method."""
-    try:
-        return check(*arguments, **options)
-    except ValueError as error:
-        sentence = str(error) if str(error).endswith((".", "?")) else f"{error}."
-        raise InvalidJob(f"`{method}`: {sentence}") from None
-
-
-def _key(method: str, given: Any) -> KeyFields:
-    key = KeyFields.of(given)
-    for field in key.fields or [given]:
-        if callable(field):
-            _checked(method, function_of, field, "record")
-        elif isinstance(field, bool) or not isinstance(field, (str, int)) or field == "":
-            raise InvalidJob(
-                f"`{method}`: expected a column, a tuple position, a function or a list of those, not {brief(given)}."
-            )
-    return key
-
-
-def _bare(key: KeyFields) -> KeyFields:
-    """A list of one field is that field, where nobody sees the key itself."""
-    return key._replace(as_tuple=len(key.fields) > 1)
-
-
-def _names(method: str, columns: Any) -> tuple[str, ...]:
-    names = tuple(columns) if isinstance(columns, (list, tuple)) else (columns,)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise InvalidJob(f"`{method}` takes the names of one or more columns, not {brief(columns)}.")
-    if twice := [name for name in names if names.count(name) > 1][:1]:
-        raise InvalidJob(f"`{method}` has {twice[0]!r} twice.")
-    return names
-
-
-def _seed(method: str, seed: Any) -> int:
-    if not isinstance(seed, Integral):
-        raise InvalidJob(f"`{method}`: the seed is a whole number, not {brief(seed)}.")
-    return int(seed)
-
-
-def _check_keys(keys: Mapping[str, Any], known: Any) -> None:
-    """`known` is the TypedDict of an action's keys."""
-    for key in keys:
-        if key == "output":
-            raise InvalidJob("An action takes no `output`. To keep the records in files, use .write(path).")
-        if key not in known.__annotations__:
-            raise unknown_key(Document({}), (key,), tuple(known.__annotations__))
-
-
-def _call_options(method: str, function: Any, keys: Mapping[str, Any]) -> CallOptions:
-    _check_keys(keys, CallKeys)
-    given = {
-        key: argument(method, f"`{key}`", keys[key], option.kind)
-        for key, option in typed.options_of(CallKeys).items()
-        if keys.get(key) is not None and key != "retry_on"
-    }
-    if keys.get("retry_on") is not None:
-        given["retry_on"] = _checked(method, ErrorClasses, keys["retry_on"]).classes
-    if is_async(function):
-        given.setdefault("threads", 1)
-    return CallOptions(**given)
 
 
 class _Text(str):
@@ -241,12 +144,12 @@ class Dataset(Generic[T]):
         return self._then(kind(self._node, step, operator))
 
     def _call(self, kind: type[Calling], f: Any, keys: CallKeys) -> Dataset[Any]:
-        function = _checked(kind.name, function_of, f, "record", may_wait=True)
+        function = checked_for(kind.name, function_of, f, "record", may_wait=True)
         if kind is not FlatMap and (isgeneratorfunction(function) or isasyncgenfunction(function)):
             raise InvalidJob(
                 f"`{kind.name}` takes a function that returns, but {function_name(function)} yields. Use `flat_map`."
             )
-        return self._apply(Apply, kind(function, _call_options(kind.name, function, keys)))
+        return self._apply(Apply, kind(function, call_options(kind.name, function, keys)))
 
     @overload
     def map(self, f: Callable[[T], Awaitable[U]], **keys: Unpack[CallKeys]) -> Dataset[U]: ...
@@ -305,29 +208,29 @@ class Dataset(Generic[T]):
         from minimr.ops.batches import ApplyToBatches, MapBatches
 
         argument("map_batches", "`format`", format, typed.BatchFormat)
-        function = _checked("map_batches", function_of, f, "batch", may_wait=True)
+        function = checked_for("map_batches", function_of, f, "batch", may_wait=True)
         size, options = (
             argument("map_batches", "`size`", size, BatchSize),
-            _call_options("map_batches", function, keys),
+            call_options("map_batches", function, keys),
         )
         return self._apply(ApplyToBatches, MapBatches(function, size, format, options))
 
     def select(self, *columns: str) -> Dataset[Row]:
         """Dicts of these columns. A table's other columns are not even read."""
         given = columns[0] if len(columns) == 1 else columns
-        return self._then(Select(self._node, self._step("select"), _names("select", given)))
+        return self._then(Select(self._node, self._step("select"), column_names("select", given)))
 
     def sample(self, fraction: float, seed: int = 0) -> Dataset[T]:
         """Each record with that chance: the same ones for the same `seed`, whatever the splits and workers."""
         fraction = argument("sample", "the fraction", fraction, Fraction)
         return self._then(
-            Sample(self._node, self._step("sample"), "sample", 0, fraction, _seed("sample", seed))
+            Sample(self._node, self._step("sample"), "sample", 0, fraction, seed_of("sample", seed))
         )
 
     def split(self, *fractions: float, seed: int = 0) -> tuple[Dataset[T], ...]:
         """A dataset for each fraction, which add up to 1. Every record is in exactly one, in every action."""
         shares = [argument("split", "a fraction", fraction, Fraction) for fraction in fractions]
-        total, seed = _checked("split", whole_of, shares), _seed("split", seed)
+        total, seed = checked_for("split", whole_of, shares), seed_of("split", seed)
         bounds = [fsum(shares[:count]) / total for count in range(len(shares) + 1)]
         return tuple(
             self._then(Sample(self._node, self._step("split"), "split", low, high, seed))
@@ -338,11 +241,11 @@ class Dataset(Generic[T]):
         """All records in a random order: the same for the same `seed`, however the work is divided."""
         from minimr.ops.random_order import RandomOrder
 
-        return self._then(RandomOrder(self._node, self._step("shuffle"), _seed("shuffle", seed)))
+        return self._then(RandomOrder(self._node, self._step("shuffle"), seed_of("shuffle", seed)))
 
     def union(self, *others: Dataset[U] | Result[U]) -> Dataset[T | U]:
         """This one's records, then theirs."""
-        datasets = [_dataset("union", other) for other in others]
+        datasets = [dataset_of("union", other) for other in others]
         return self._then(
             Union([self._node, *(other._node for other in datasets)], self._own_step), *datasets
         )
@@ -351,7 +254,7 @@ class Dataset(Generic[T]):
         """The first record of each key, in input order. With no key, of each set of equal records."""
         from minimr.ops.distinct import Distinct
 
-        fields = None if key is None else _bare(_key("distinct", key))
+        fields = None if key is None else bare(key_of("distinct", key))
         return self._then(Distinct(self._node, self._step("distinct"), fields))
 
     @overload
@@ -422,10 +325,12 @@ class Dataset(Generic[T]):
         combine: Any,
         sort_values: Any,
     ) -> Dataset[Any]:
-        reducing = _checked(method, Reducer, reducer)
-        combiner = None if combine is None else _checked(method, CombineFunction, combine)
+        reducing = checked_for(method, Reducer, reducer)
+        combiner = None if combine is None else checked_for(method, CombineFunction, combine)
         order = (
-            None if sort_values is None or sort_values is False else _checked(method, ValueOrder, sort_values)
+            None
+            if sort_values is None or sort_values is False
+            else checked_for(method, ValueOrder, sort_values)
         )
         for _, problem in grouping_problems(reducing, combiner, order):
             raise InvalidJob(f"`{method}`: {problem}")
@@ -455,7 +360,9 @@ class Dataset(Generic[T]):
     def group_by(self, key: Fields, value: Fields) -> GroupedDataset[Any, Any]: ...
     def group_by(self, key: Key, value: Key | None = None) -> GroupedDataset[Any, Any]:
         """Brings together the values of each key. `value` is given like a key; the default is the record."""
-        return GroupedDataset(self, _key("group_by", key), None if value is None else _key("group_by", value))
+        return GroupedDataset(
+            self, key_of("group_by", key), None if value is None else key_of("group_by", value)
+        )
 
     def aggregate(self, /, **columns: typed.Aggregated) -> Dataset[Row]:
         """One dict for all records together; see `GroupedDataset.aggregate`."""
@@ -465,10 +372,10 @@ class Dataset(Generic[T]):
         from minimr.ops.aggregation import Aggregation
         from minimr.ops.count_distinct import with_distinct_counts
 
-        checked_columns = _checked("aggregate", Aggregates, columns).results
+        checked_columns = checked_for("aggregate", Aggregates, columns).results
         results = {name: (field, for_node(reducer)) for name, (field, reducer) in checked_columns.items()}
         step = self._step(f"aggregate({key})" if key.fields else "aggregate")
-        node = Aggregation(self._node, step, _bare(key), results)
+        node = Aggregation(self._node, step, bare(key), results)
         data = self._then(node)
         if any(reducer == "count_distinct" for _, reducer in results.values()):
             data._node = with_distinct_counts(node)
@@ -508,15 +415,17 @@ class Dataset(Generic[T]):
         from minimr.ops.join import Join
         from minimr.ops.join_sides import JoinSpec
 
-        right = _dataset("join", other)
+        right = dataset_of("join", other)
         argument("join", "`how`", how, typed.How)
         if how == "cross" and (on is not None or right_on is not None):
             raise InvalidJob("`join`: a cross join pairs all records, and so has no key.")
         if how != "cross" and on is None:
             raise InvalidJob("`join` needs the key to join `on`. To pair all records, pass how='cross'.")
-        left_key = KeyFields((), False) if on is None else _bare(_key("join", on))
-        right_key = left_key if right_on is None else _bare(_key("join", right_on))
-        spec = JoinSpec((left_key, right_key), how, None if select is None else _names("select", select))
+        left_key = KeyFields((), False) if on is None else bare(key_of("join", on))
+        right_key = left_key if right_on is None else bare(key_of("join", right_on))
+        spec = JoinSpec(
+            (left_key, right_key), how, None if select is None else column_names("select", select)
+        )
         step = self._step(f"join({left_key})" if on is not None else "join")
         return self._then(Join(self._node, right._node, step, spec, self._in_order), right)
 
@@ -524,7 +433,7 @@ class Dataset(Generic[T]):
         """Sorted by columns or positions, such as `"price desc"` or `0`, or by functions. Ties keep their order."""
         from minimr.ops.sort import Sort
 
-        fields = [field for term in terms or [()] for field in _key("order_by", term).fields]
+        fields = [field for term in terms or [()] for field in key_of("order_by", term).fields]
         return self._then(Sort(self._node, self._step("order_by"), fields))
 
     def limit(self, n: int) -> Dataset[T]:
@@ -564,10 +473,9 @@ class Dataset(Generic[T]):
     @takes(typed.ActionKeys)
     def schema(self, **settings: Unpack[typed.ActionKeys]) -> dict[str, str]:
         """By column, the name of its type: from the files and `types`, or else from the first records."""
-        from minimr.api.engine import planned_columns
         from minimr.api.preview import inferred_names
 
-        _check_keys(settings, typed.ActionKeys)
+        check_keys(settings, typed.ActionKeys)
         columns = planned_columns(self, settings)
         if columns and len(known := type_names(columns)) == len(columns):
             return {name: known[name] for name in columns}
@@ -583,7 +491,7 @@ class Dataset(Generic[T]):
         print(table_text(list(result), result.columns))
 
     def _run(self, settings: typed.ActionKeys) -> Result[T]:
-        _check_keys(settings, typed.ActionKeys)
+        check_keys(settings, typed.ActionKeys)
         return run(self, **settings)
 
     def __iter__(self) -> Iterator[T]:
@@ -592,7 +500,7 @@ class Dataset(Generic[T]):
     @takes(typed.WriteActionKeys)
     def write(self, path: typed.Path, **keys: Unpack[typed.WriteActionKeys]) -> Result[Any]:
         """Writes a folder of parts, or one file if `path` has a format's extension. It also takes settings."""
-        _check_keys(keys, typed.WriteActionKeys)
+        check_keys(keys, typed.WriteActionKeys)
         settings: Any = dict(keys)
         output = {key: settings.pop(key) for key in typed.WriteKeys.__annotations__ if key in settings}
         return run(self, **settings | {"output": output | {"path": path}})
@@ -600,53 +508,10 @@ class Dataset(Generic[T]):
     @takes(typed.RunKeys)
     def explain(self, **settings: Unpack[typed.RunKeys]) -> str:
         """The stages as text, with what is fused, shuffled and copied. Nothing is run."""
-        from minimr.api.engine import explain
-
         return _Text(explain(self, settings))
 
 
-@takes(typed.WriteActionKeys)
-def write(
-    outputs: Mapping[P, Dataset[Any] | tuple[Dataset[Any], Mapping[str, Any]]],
-    **keys: Unpack[typed.WriteActionKeys],
-) -> dict[P, Result[Any]]:
-    """Writes each dataset to its path, in one run that computes what they share once.
-
-    `keys` are those of `Dataset.write`. A pair of a dataset and a dict gives one output keys of its own.
-    """
-    if not isinstance(outputs, Mapping) or not outputs:
-        raise InvalidJob(f"`write` takes a dict from paths to datasets, not {brief(outputs, 80)}.")
-    _check_keys(keys, typed.WriteActionKeys)
-    settings: Any = dict(keys)
-    common = {key: settings.pop(key) for key in typed.OutputKeys.__annotations__ if key in settings}
-    writes = []
-    for path, given in outputs.items():
-        is_pair = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping)
-        data, own = cast(Any, given if is_pair else (given, {}))
-        # These two exclude each other, so an output that has one of its own inherits neither.
-        modes = {"append": False, "overwrite": False} if own.get("append") or own.get("overwrite") else {}
-        output = given_output({**common, **modes, **own, "path": path})
-        writes.append(Write(_dataset("write", data)._node, None, output, None))
-    return dict(zip(outputs, run(_Writes(writes), **settings).of_each_output()))
-
-
-class _Writes(tuple[Write, ...]):
-    def logical_plan(self) -> LogicalPlan:
-        return LogicalPlan("", self[-1], self[:-1])
-
-
-def narrowed(data: Dataset[Any], source: SourceOptions, step: PlanStep | None) -> Dataset[Any]:
-    """After the source's `where`, `sample` and `select`, which belong to the `step` if there is one."""
-    if source.where:
-        data = data._in_step(step or PlanStep("where")).filter(source.where.call)
-    if source.sample is not None:
-        # Where it needs a shuffle, that must not be taken for the step's own.
-        data = data._in_step(step and PlanStep(f"{step.name} (sample)")).sample(source.sample)
-    data = data._in_step(step)
-    return data.select(*source.select) if source.select else data
-
-
-def _dataset(method: str, given: Any) -> Dataset[Any]:
+def dataset_of(method: str, given: Any) -> Dataset[Any]:
     if isinstance(given, Dataset):
         return given
     if isinstance(given, typed.HasRecords):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from minimr.api.dataset import Dataset, narrowed
-from minimr.api.sources import open_source
+from minimr.api.dataset import Dataset
+from minimr.api.sources import narrowed, open_source
 from minimr.config.job import sources_of, step_read_by
 from minimr.config.spec import Output, SourceOptions, Step
 from minimr.config.typed import CallKeys

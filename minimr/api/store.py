@@ -262,9 +262,9 @@ def _cut_and_sampled(
 
 
 def _samples(sampler: BlockSampler, workers: int | None) -> Iterable[Any]:
-    from minimr.api.dataset import records
     from minimr.api.engine import run
     from minimr.api.job import Job
+    from minimr.api.sources import records
     from minimr.util.machine import usable_cores
 
     blocks = len(sampler.original.extents)

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from minimr.api.dataset import read
 from minimr.api.engine import Engine
 from minimr.api.job import Job
+from minimr.api.sources import read
 from minimr.cli.report import check_target, positive
 from minimr.cli.run import job_and_settings
 from minimr.config.job import resolved_settings
