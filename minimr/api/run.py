@@ -72,7 +72,7 @@ class JobRun:
             raise
         except KeyboardInterrupt:
             if "resume" in record:
-                self._tell(record["resume"])
+                self._observer.tell(record["resume"])
             raise
         finally:
             self._observer.close()
@@ -95,13 +95,9 @@ class JobRun:
         try:
             planner.sinks.update(self._outputs.stage(self._inputs, cleanup).items())
             with self._resolved.plan.project:
-                self._outputs.begin_appends(partial(job_digest, planner), self._tell)
+                self._outputs.begin_appends(partial(job_digest, planner), self._observer.tell)
             if self._settings.checkpoint or self._settings.resume or outputs_of(self._resolved.plan):
-                from minimr.resume.reuse import keep_work
-
-                self._kept = keep_work(
-                    self._resolved, planner, self._backend, budget, self._outputs, cleanup, self._tell
-                )
+                self._keep_work(planner, budget, cleanup)
             cleanup.callback(self._backend.end)
             if kept := self._kept:
                 cleanup.callback(lambda: kept.end(succeeded))
@@ -126,9 +122,15 @@ class JobRun:
                 if not succeeded and self._kept and (advice := self._kept.advice()):
                     self._recorder.record["resume"] = advice
 
-    def _tell(self, text: str) -> None:
-        with suppress(OSError, ValueError):
-            self._observer.printed(f"minimr: {text}\n", "stderr")
+    def _keep_work(self, planner: Planner, budget: Budget, cleanup: ExitStack) -> None:
+        from minimr.resume.reuse import KeptWork, open_folder
+
+        with uninterrupted():
+            if (folder := open_folder(self._resolved, self._observer.tell)) is None:
+                return
+            self._kept = KeptWork(folder, self._resolved, planner, self._backend, budget, self._outputs)
+            cleanup.callback(self._kept.close)
+        self._kept.begin(self._observer.tell)
 
     def _run_and_publish(self, planner: Planner) -> Records:
         workers = self._backend.workers

@@ -17,7 +17,7 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -41,7 +41,6 @@ from minimr.scheduler.protocol import Backend, Ready, Succeeded
 from minimr.scheduler.scheduler import TaskSpan
 from minimr.task.budget import Budget
 from minimr.task.context import TaskOptions
-from minimr.util.signals import uninterrupted
 from minimr.util.units import format_size
 
 if TYPE_CHECKING:
@@ -82,9 +81,9 @@ class KeptWork(WorkKeeper):
         self._began, self._began_at = time.monotonic(), time.time()
         with self._project:
             self._modules = sys.modules.copy()
-        self.history = History(_name_of(resolved, planner), folder.read())
-        self.first_span = max(self.history.entries, default=-1) + 1
-        self._earlier_uses = self.history.logs.earlier_uses() if self._reuses else frozenset()
+        self._history = History(_name_of(resolved, planner), folder.read())
+        self.first_span = max(self._history.entries, default=-1) + 1
+        self._earlier_uses = self._history.logs.earlier_uses() if self._reuses else frozenset()
         self._ready: list[float] = []  # When each worker has said which of those are out of date.
         self._lasting_folders = {folder.path}  # On any host. A task's file elsewhere goes with the run.
         self._written: list[Location] = []
@@ -104,16 +103,28 @@ class KeptWork(WorkKeeper):
         """Has the planner divide the job as an earlier run did, since only then are the tasks the same."""
         # A checkpoint's reducers run again anyway if the input has changed, and may then suit today's workers.
         leeway = 0 if self._is_checkpoint else _SIMILAR_SIZE * self._input_size
-        for line in self.history.divided:
+        for line in self._history.divided:
             if abs(line.input_size - self._input_size) <= leeway:
                 self._planner.choices = dict(line.choices)
 
     @cached_property
-    def keys(self) -> "TaskKeys":
+    def _keys(self) -> "TaskKeys":
         from minimr.resume.fingerprint import Fingerprints
         from minimr.resume.task_keys import TaskKeys
 
         return TaskKeys(Fingerprints(self._planner.functions(), self._modules), self._began_at)
+
+    def begin(self, tell: Callable[[str], None]) -> None:
+        if (
+            self._backend.name == "inline"
+        ):  # Functions that run in this process can change what they refer to.
+            with self._project:
+                self._keys.fingerprints.modules_referred_to()
+        if self._history.entries and not self._reuses:
+            tell(
+                f"An earlier run has kept {format_size(self._history.size)} of finished work, which stays until "
+                f"this one succeeds. To reuse it, {how_to_resume()}"
+            )
 
     def options(self, options: TaskOptions) -> TaskOptions:
         path, shared = self._folder.path, self._is_checkpoint
@@ -123,10 +134,10 @@ class KeptWork(WorkKeeper):
         if isinstance(message, Ready):
             self._lasting_folders.update(filter(None, [message.kept]))
             if message.outdated is not None:
-                self.history.logs.answer(message.outdated)
+                self._history.logs.answer(message.outdated)
                 self._ready.append(time.monotonic())
         elif message.usage:
-            self._used[message.attempt] = self.history.logs.extend(message.usage)
+            self._used[message.attempt] = self._history.logs.extend(message.usage)
 
     # Reusing
 
@@ -134,7 +145,7 @@ class KeptWork(WorkKeeper):
     def _adoption(self) -> "Adoption":
         from minimr.resume.adoption import Adoption
 
-        return Adoption(self.history, self.keys, self._settings, self._budget, self._backend, self._outputs)
+        return Adoption(self._history, self._keys, self._settings, self._budget, self._backend, self._outputs)
 
     def awaits_workers(self) -> bool:
         """On this machine, one answers for all. Each host of a cluster may have its own copy of a file."""
@@ -224,39 +235,39 @@ class KeptWork(WorkKeeper):
             lines.append(self._divided())
         self._stages_journaled, self._choices_journaled = len(self._stages), len(self._planner.choices)
         try:
-            self._folder.append([*lines, *self.history.logs.unjournaled(), *done])
+            self._folder.append([*lines, *self._history.logs.unjournaled(), *done])
         except OSError as error:
             if self._is_checkpoint:
                 raise JobFailed(
                     f"Cannot write to the `checkpoint` folder {self._folder.path}: {error.strerror}."
                 ) from None
             return
-        self.history.logs.note_journaled()
+        self._history.logs.note_journaled()
         if lines and not self._is_checkpoint:
             self._folder.register()
         for line in done:
-            self.history.add(line)
+            self._history.add(line)
 
     def _planned(self, stage: KeptStage) -> Planned:
         with self._project:
-            keys = [key for key in self.keys.of(stage) if not isinstance(key, str)]
+            keys = [key for key in self._keys.of(stage) if not isinstance(key, str)]
         parts = [code.parts for code in stage.code.values()]
-        return Planned(self.history.job, stage.step, stage.kind, keys, parts, stage.unkept)
+        return Planned(self._history.job, stage.step, stage.kind, keys, parts, stage.unkept)
 
     def _divided(self) -> Divided:
-        return Divided(self.history.job, self._input_size, dict(self._planner.choices))
+        return Divided(self._history.job, self._input_size, dict(self._planner.choices))
 
     def _entry(self, commit: _Commit) -> Entry | None:
         """Makes the commit's files outlast the run. None if it cannot be kept."""
         stage, span, result, revised, used = commit
-        job, key, at = self.history.job, self.keys.of(stage)[span.task.number], result.task_result.location
+        job, key, at = self._history.job, self._keys.of(stage)[span.task.number], result.task_result.location
         if isinstance(key, str) or (at and os.path.dirname(at.path) not in self._lasting_folders):
             return None
         uploaded = [part.path for part in result.task_result.parts if part.remote]
         if uploaded and self._is_checkpoint:  # The planner has stored their records instead.
             return None
-        loaded = self.keys.loaded_code.loaded(used.modules, used.definitions)
-        if isinstance(code := self.keys.digests_of(loaded, stage.code[key.code]), str):
+        loaded = self._keys.loaded_code.loaded(used.modules, used.definitions)
+        if isinstance(code := self._keys.digests_of(loaded, stage.code[key.code]), str):
             if not stage.unkept:
                 stage.unkept, self._stages_journaled = code, min(self._stages_journaled, span.stage)
             return None
@@ -279,7 +290,7 @@ class KeptWork(WorkKeeper):
         with suppress(OSError, JobFailed):
             if self._is_checkpoint or not succeeded:
                 self.save()
-        history = self.history
+        history = self._history
         known = [*self._written, *filter(None, (entry.location for entry in history.entries.values()))]
         if succeeded:
             self._outputs.spared.clear()
@@ -297,46 +308,24 @@ class KeptWork(WorkKeeper):
 
     def _still_wanted(self) -> dict[int, Entry]:
         """A checkpoint keeps what this run has used, and all that belongs to other jobs."""
-        used, job, entries = self._spans(), self.history.job, self.history.entries.items()
+        used, job, entries = self._spans(), self._history.job, self._history.entries.items()
         return {span: entry for span, entry in entries if span in used or not entry.job.is_like(job)}
+
+    def close(self) -> None:
+        self._folder.close(list(self._history.entries.values()))
 
     def advice(self) -> str:
         """For the message of a run that has not succeeded."""
-        if not self.history.entries:
+        if not self._history.entries:
             return ""
-        kept = f"The finished work ({format_size(self.history.size)}) is kept"
+        kept = f"The finished work ({format_size(self._history.size)}) is kept"
         if self._is_checkpoint:
             return f"{kept} in the checkpoint. Run the job again to go on from there."
         return f"{kept} for a week. To go on from there, {how_to_resume()}"
 
 
-def keep_work(
-    resolved: ResolvedJob,
-    planner: Planner,
-    backend: Backend,
-    budget: Budget,
-    outputs: JobOutputs,
-    cleanup: ExitStack,
-    tell: Callable[[str], None],
-) -> KeptWork | None:
+def open_folder(resolved: ResolvedJob, tell: Callable[[str], None]) -> KeptFolder | None:
     """None if the run has nowhere to keep its work."""
-    with uninterrupted():
-        if (folder := _open_folder(resolved, tell)) is None:
-            return None
-        kept = KeptWork(folder, resolved, planner, backend, budget, outputs)
-        cleanup.callback(lambda: folder.close(list(kept.history.entries.values())))
-    if backend.name == "inline":  # Functions that run in this process can change what they refer to.
-        with resolved.plan.project:
-            kept.keys.fingerprints.modules_referred_to()
-    if kept.history.entries and not resolved.settings.checkpoint and not resolved.settings.resume:
-        tell(
-            f"An earlier run has kept {format_size(kept.history.size)} of finished work, which stays until this "
-            f"one succeeds. To reuse it, {how_to_resume()}"
-        )
-    return kept
-
-
-def _open_folder(resolved: ResolvedJob, tell: Callable[[str], None]) -> KeptFolder | None:
     settings, outputs = resolved.settings, [output.path for output in outputs_of(resolved.plan).values()]
     if settings.checkpoint:
         return KeptFolder.of_checkpoint(settings.checkpoint)

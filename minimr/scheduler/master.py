@@ -7,12 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from minimr.config.spec import Settings
 from minimr.data.blobs import DataLost, Unpicklable
 from minimr.errors import InvalidJob, JobFailed, MinimrError
 from minimr.ops.write import OutputSink
+from minimr.plan.pipeline import Records
 from minimr.plan.stages import Done, Planning, Stage, planning_failure
 from minimr.scheduler import events as ev
 from minimr.scheduler import protocol as m
@@ -28,18 +29,22 @@ from minimr.task.context import CACHED
 from minimr.task.failures import Failure, unwrapped
 from minimr.task.user_context import any_can_close
 
-T = TypeVar("T")
+_POLL_SECONDS = 0.1
+_SUSPENSION_SECONDS = 1
+_FAILED_STARTS_PER_WORKER = 5
+_TRACING_SECONDS = 5.0
+_CLOSING_SECONDS = 10.0  # For which a job that has failed waits for `close`.
 
 
-class PlanCursor(Generic[T]):
+class PlanCursor:
     """A planner cannot step back, so a new one is fed the stages that still stand."""
 
-    def __init__(self, new_planning: Callable[[], Planning[T]], done: Callable[[int], Done]) -> None:
+    def __init__(self, new_planning: Callable[[], Planning[Records]], done: Callable[[int], Done]) -> None:
         self.stages: list[Stage] = []
-        self.result: list[T] = []  # Has one item once the planner has ended.
+        self.result: Records | None = None  # Set once the planner has ended.
         self._new_planning = new_planning
         self._done = done
-        self._planning: Planning[T] | None = None  # If set, it waits for the last of `stages`.
+        self._planning: Planning[Records] | None = None  # If set, it waits for the last of `stages`.
 
     def advance(self, finished: int) -> Stage | None:
         """The stage after the first `finished` ones, or None at the end. The planner may raise `DataLost`."""
@@ -54,7 +59,7 @@ class PlanCursor(Generic[T]):
             for number in range(first, finished):
                 stage = planning.send(self._done(number))
         except StopIteration as stop:
-            self.result.append(stop.value)
+            self.result = stop.value
             return None
         except (MinimrError, DataLost):
             raise
@@ -65,18 +70,11 @@ class PlanCursor(Generic[T]):
         return stage
 
 
-_POLL_SECONDS = 0.1
-_SUSPENSION_SECONDS = 1
-_FAILED_STARTS_PER_WORKER = 5
-_TRACING_SECONDS = 5.0
-_CLOSING_SECONDS = 10.0  # For which a job that has failed waits for `close`.
-
-
 class WorkerTraceback(Exception):
     """The cause of a `JobFailed`: where in the user's code it happened, as the worker saw it."""
 
 
-class Master(Generic[T]):
+class Master:
     """Runs a plan's stages to the end, and gives what the planner returns.
 
     `_handle_message` turns workers' messages into the scheduler's events, and `_carry_out` does what that commands.
@@ -85,7 +83,7 @@ class Master(Generic[T]):
 
     def __init__(
         self,
-        new_planning: Callable[[], Planning[T]],
+        new_planning: Callable[[], Planning[Records]],
         backend: Backend,
         settings: Settings,
         recorder: Recorder,
@@ -118,14 +116,14 @@ class Master(Generic[T]):
         self._suspended = 0.0  # Seconds for which this process was stopped, as by Ctrl-Z.
         self._clock_read = recorder.now()
 
-    def run(self) -> T:
+    def run(self) -> Records:
         try:
             return self._run()
         except Exception:
             self._close_after_failure()
             raise
 
-    def _run(self) -> T:
+    def _run(self) -> Records:
         while self._kept.awaits_workers():
             self._backend.expect(self._backend.workers)
             for worker, message in self._backend.receive(_POLL_SECONDS):
@@ -149,7 +147,7 @@ class Master(Generic[T]):
             self._kept.save()
         for worker, machine in self._machines.items():  # A short job ends before some are ready.
             self._recorder.joined(worker, machine)
-        return self._cursor.result[0]
+        return self._cursor.result
 
     def _check_errors(self) -> None:
         """Counts the running attempts' errors too, but fails the job only once each of those has been heard."""
@@ -182,7 +180,7 @@ class Master(Generic[T]):
                     self._closing.pop(worker, None)
                 elif isinstance(message, m.Closed) and message.failure:
                     self._closing.pop(worker, None)
-                    self._print(f"minimr: {message.failure.message}\n")
+                    self._observer.tell(message.failure.message)
                 elif isinstance(message, (m.Closed, m.Printed, m.Logged, m.Warned)):
                     self._handle_message(worker, message)
 
@@ -252,7 +250,7 @@ class Master(Generic[T]):
                 self._events.append(ev.ObjectsClosed(worker))
                 self._kept.note_closed(attempts)
             case m.Printed(text, stream):
-                self._print(text, stream)
+                self._observer.pass_on(text, stream)
             case m.Logged():
                 replay_log(message)
             case m.Warned():
@@ -288,10 +286,6 @@ class Master(Generic[T]):
                 _check_cache(failure.lost_source)
                 self._events.append(ev.OutputLost(failure.lost_source, attempt))
 
-    def _print(self, text: str, stream: str = "stderr") -> None:
-        with suppress(OSError, ValueError):  # A closed pipe or terminal is no reason to lose the job.
-            self._observer.printed(text, stream)
-
     def _list_workers(self) -> None:
         if (machines := self._backend.machines()) != self._machines:
             self._machines = machines
@@ -302,7 +296,7 @@ class Master(Generic[T]):
         self._ready.discard(worker)
         self._closing.pop(worker, None)
         if self._unclosed.pop(worker, None):
-            self._cursor.result.clear()
+            self._cursor.result = None
 
     def _runs(self, attempt: int, worker: int) -> bool:
         return attempt in self._scheduler.running and self._scheduler.running[attempt].worker == worker
@@ -313,7 +307,7 @@ class Master(Generic[T]):
             if self._failed_starts > _FAILED_STARTS_PER_WORKER * max(self._backend.workers, 1):
                 raise JobFailed(f"The job cannot start: while it loaded the job's code, {death.cause}.")
         if death.stopped_for:
-            self._print(f"minimr: {death.cause}, and has been replaced.\n")
+            self._observer.tell(f"{death.cause}, and has been replaced.")
         self._forget(worker)
         cause, cured = self._crashes.explained(death.cause), False
         if death.blame and not death.host_lost:  # Only then can one of its records be the cause.

@@ -1,6 +1,7 @@
 """How far the current stage has come, and what the master tells whoever is watching a run."""
 
 import sys
+from contextlib import suppress
 from typing import NamedTuple, TextIO
 
 from minimr.plan.stages import Stage
@@ -31,6 +32,14 @@ class Observer:
 
     def progressed(self, progress: Progress) -> None:
         pass
+
+    def tell(self, text: str) -> None:
+        """Prints a line of the engine's own."""
+        self.pass_on(f"minimr: {text}\n", "stderr")
+
+    def pass_on(self, text: str, stream: str) -> None:
+        with suppress(OSError, ValueError):  # A closed pipe or terminal is no reason to lose the job.
+            self.printed(text, stream)
 
     def printed(self, text: str, stream: str) -> None:
         """`text` is whole lines, or the last that a task printed. So it never continues a line that is open."""
