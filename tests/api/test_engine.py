@@ -11,7 +11,7 @@ import tracemalloc
 
 import psutil
 import pytest
-from faults import at_call, die, hang, is_gone, wait_for
+from faults import at_call, die, hang, is_gone, wait_for, waiting_for_help
 from projects import ROOT
 
 import minimr
@@ -211,3 +211,34 @@ def look_for_leaks(tmp_path):
         later_held - held,
     )
     assert (len(me.children()), me.num_fds()) == outside
+
+
+def test_a_worker_that_starts_after_its_job_has_ended_loads_nothing_and_serves_the_next(
+    tmp_path, monkeypatch
+):
+    from minimr.backends import child
+
+    gate, loads = tmp_path / "gate", tmp_path / "loads"
+
+    class Noted:
+        def __reduce__(self):
+            return exec, (f"import os; print(os.getpid(), file=open({str(loads)!r}, 'a'))",)
+
+    noted, wait = Noted(), waiting_for_help(tmp_path / "callers")
+    monkeypatch.setattr("minimr.backends.pool.usable_cores", lambda: 2)
+    with minimr.Engine(workers=2) as engine:
+        with pytest.raises(minimr.JobFailed):  # Its input fails at once, so only the first worker is started.
+            engine.run(minimr.records(1 / 0 for _ in "a"))
+        held = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"
+        monkeypatch.setattr(child, "_BOOT", held + child._BOOT)
+        result = engine.run(minimr.records([1]).map(lambda _: noted or os.getpid()))
+        assert [worker["worker"] for worker in result.record["workers"]] == [0, 1]
+        gate.touch()
+        assert len(set(engine.run(minimr.records(range(300)).map(lambda _: wait() or os.getpid())))) == 2
+    assert loads.read_text().split() == list(map(str, result))
+
+
+def test_a_small_job_imports_only_what_it_uses():
+    script = "import sys, minimr; minimr.records('ab').group_by(str).count().collect(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60).split()
+    assert not {"minimr.ops.join", "minimr.resume.reuse", "minimr.report.page", "pyarrow"} & set(loaded)
