@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from minimr.data.arrays import array_batch, to_numpy
 from minimr.data.batch import Batch, Rows
 from minimr.data.columns import ColumnNames
-from minimr.data.copying import copied_batches
 from minimr.data.frames import array_values, table_batch, to_arrow, to_pandas
 from minimr.data.schema import Schema, types_of
+from minimr.data.shapes import copied_batches
 from minimr.errors import JobFailed, brief
 from minimr.ops.given import GivenSplits
 from minimr.ops.group import Group

@@ -18,8 +18,8 @@ from minimr.data.batch import Batch, Tuples, parts_of
 from minimr.data.column import Column
 from minimr.data.columns import ColumnNames, Names
 from minimr.data.content_keys import content_keys
-from minimr.data.copying import copied_pairs
 from minimr.data.fields import Field, KeyFields
+from minimr.data.shapes import copied_pairs
 from minimr.ops.aggregation import Aggregation
 from minimr.ops.group import Group
 from minimr.ops.union import Union

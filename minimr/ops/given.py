@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from minimr.data.arrays import array_batch
 from minimr.data.batch import Batch, InputBatch, Place
 from minimr.data.columns import ColumnNames, keys_of, merged_columns
-from minimr.data.copying import copied_batches
 from minimr.data.frames import schema_of, table_batch
 from minimr.data.record_file import RecordBlock, RecordFile
+from minimr.data.shapes import copied_batches
 from minimr.data.shipping import pickler, ship, unship
 from minimr.errors import JobFailed
 from minimr.plan.context import PlanContext

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from minimr.data.batch import Batch, Columns, InputBatch, Tuples, parts_of
 from minimr.data.column import Column, has_arrays, values_of
 from minimr.data.columns import ColumnNames, Names
-from minimr.data.copying import copied_pairs
 from minimr.data.fields import KeyFields
+from minimr.data.shapes import copied_pairs
 from minimr.errors import brief
 from minimr.keys import Key
 from minimr.ops.aggregates import Sum

@@ -13,8 +13,9 @@ from typing import Any
 from minimr.data.batch import Batch, Columns, Tuples
 from minimr.data.column import Column
 from minimr.data.columns import MOST_COLUMNS, ColumnIndex, Row, folded, items_by_position, keys_of
-from minimr.data.copying import ATOMS, copied_pairs, detach
+from minimr.data.copying import ATOMS, detach
 from minimr.data.fields import Field, KeyFields, position_of
+from minimr.data.shapes import copied_pairs
 from minimr.errors import JobFailed, brief
 from minimr.task.calling import Calling
 from minimr.task.context import TaskContext

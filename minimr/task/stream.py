@@ -13,7 +13,7 @@ from operator import length_hint, methodcaller
 from typing import Any
 
 from minimr.data.batch import Batch, Cursor, InputBatch, Origin, Rows
-from minimr.data.copying import copied_batches
+from minimr.data.shapes import copied_batches
 from minimr.task.context import TaskContext
 from minimr.util.tags import tagged
 

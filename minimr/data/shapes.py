@@ -1,0 +1,190 @@
+"""Taking records apart into columns, with a loop that is written for their shape.
+
+A function may change an object after it has yielded it, so each record must be looked at before the next is asked
+for. A general loop over the fields would cost more than most functions do. But one function's records nearly always
+have one shape, and a loop with a line for each field is three times as fast. Its columns are the records' copy.
+
+>>> print(source_of(shape_of(("word", 1))))
+def loop(records, room, column0, column1):
+    for v in records:
+        try:
+            if type(v) is not type_v: return [v]
+            v_0, v_1, = v
+            if type(v_0) is not type_v_0: return [v]
+            if type(v_1) is not type_v_1: return [v]
+        except ValueError: return [v]
+        room -= v_0.__sizeof__(); column0.append(v_0)
+        column1.append(v_1)
+        if room < 0: break
+    return []
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
+from sys import getsizeof
+from typing import Any, NamedTuple
+
+from minimr.data.batch import Batch, Columns, Tuples, as_batch, parts_of
+from minimr.data.column import Column, Frozen, Pickles
+from minimr.data.columns import Row
+from minimr.data.copying import ATOMS, FIXED_SIZE, FIXED_SIZE_TYPES, frozen, has_fixed_size
+from minimr.errors import JobFailed, brief
+from minimr.keys import SIMPLE_TYPES, rank
+
+_DEEPEST = 3
+_MOST_FIELDS = 64
+_MOST_RECORDS = 16_384
+
+
+class RecordShape(NamedTuple):
+    """The exact type of some values, and for tuples and dicts, the shapes of their fields."""
+
+    kind: type | None  # None where the values differ, or can change. `object` where they need no copy.
+    parts: tuple["RecordShape", ...] = ()
+    names: tuple[str, ...] = ()  # A dict's keys.
+    varies: bool = False  # In size.
+
+    def fields(self, variable: str = "v") -> Iterator[tuple[str, "RecordShape"]]:
+        """Itself and all that it is made of, each with its variable in the loop."""
+        yield variable, self
+        for position, part in enumerate(self.parts):
+            yield from part.fields(f"{variable}_{position}")
+
+    def leaves(self) -> list[tuple[str, "RecordShape"]]:
+        """The fields that become columns."""
+        return [(variable, own) for variable, own in self.fields() if not own.parts]
+
+    def widened(self, other: "RecordShape") -> "RecordShape":
+        """One that the values of both fit."""
+        if self.kind is object:
+            return self
+        if (self.kind, self.names, len(self.parts)) != (other.kind, other.names, len(other.parts)):
+            return ANY
+        parts = tuple(map(RecordShape.widened, self.parts, other.parts))
+        return self._replace(parts=parts, varies=self.varies or other.varies)
+
+    def column(self, lists: Iterator[list[Any]]) -> Column:
+        """Of the values that have been taken apart into these lists, one for each leaf."""
+        if not self.parts:
+            values = next(lists)
+            return Pickles.of(values) if self.kind is None and Frozen in map(type, values) else values
+        parts = [part.column(lists) for part in self.parts]
+        size = len(parts[0])
+        return Columns(self.names, parts, size, self.kind or dict) if self.names else Tuples(parts, size)
+
+
+ANY, SAFE = RecordShape(None), RecordShape(object)
+
+
+def shape_of(value: Any, depth: int = _DEEPEST) -> RecordShape:
+    kind: Any = type(value)
+    if kind in ATOMS or has_fixed_size(kind):
+        return RecordShape(kind, varies=not has_fixed_size(kind) or getsizeof(value) > 2 * FIXED_SIZE)
+    if not depth or kind not in (tuple, dict, Row) or not 0 < len(value) <= _MOST_FIELDS:
+        return ANY
+    parts = tuple([shape_of(field, depth - 1) for field in (value if kind is tuple else value.values())])
+    shape = RecordShape(kind, parts, () if kind is tuple else tuple(value))
+    # A document with lists in it is pickled faster as a whole.
+    if kind is not tuple and (ANY in parts or set(map(type, value)) != {str}):
+        return ANY
+    return shape if len(shape.leaves()) <= 2 * _MOST_FIELDS else shape._replace(parts=(ANY,) * len(parts))
+
+
+def source_of(shape: RecordShape) -> str:
+    """A loop that ends when the `room` is used up, or gives the first record that does not fit in a list."""
+    tests, appends = [], []
+    for variable, own in shape.fields():
+        if own.kind not in (None, object):
+            tests.append(f"if type({variable}) is not type_{variable}: return [v]")
+        parts = [f"{variable}_{position}" for position in range(len(own.parts))]
+        if own.names:
+            tests.append(f"{_listed([f'key_{part}' for part in parts])} = {variable}")
+            tests += [f"if key_{part} != name_{part}: return [v]" for part in parts]
+            values = _listed([f"{variable}[key_{part}]" for part in parts])
+            tests.append(f"{_listed(parts)} = {values if own.kind is dict else f'{variable}.values()'}")
+        elif parts:
+            tests.append(f"{_listed(parts)} = {variable}")
+    for number, (variable, own) in enumerate(shape.leaves()):
+        if own.kind is None:
+            appends.append(
+                f"if type({variable}) not in FIXED: {variable}, size = frozen({variable}); room -= size"
+            )
+        appends.append(
+            f"room -= {variable}.__sizeof__(); " * own.varies + f"column{number}.append({variable})"
+        )
+    lines = [
+        f"def loop(records, room, {', '.join(f'column{number}' for number in range(len(shape.leaves())))}):",
+        "    for v in records:",
+        "        try:",
+        *(f"            {test}" for test in tests or ["pass"]),
+        "        except ValueError: return [v]",
+        *(f"        {append}" for append in appends),
+        "        if room < 0: break",
+        "    return []",
+    ]
+    return "\n".join(lines)
+
+
+def _listed(items: Sequence[str]) -> str:
+    return ", ".join(items) + ","
+
+
+@lru_cache(maxsize=64)
+def loop_for(shape: RecordShape) -> Callable[..., list[Any]]:
+    """Types and keys reach the loop as variables, so that no text of the user's becomes code."""
+    variables: dict[str, Any] = {"frozen": frozen, "FIXED": FIXED_SIZE_TYPES}
+    for variable, own in shape.fields():
+        variables[f"type_{variable}"] = own.kind
+        variables |= {f"name_{variable}_{position}": name for position, name in enumerate(own.names)}
+    exec(compile(source_of(shape), f"{__file__} (written for a shape)", "exec"), variables)
+    loop: Callable[..., list[Any]] = variables["loop"]
+    return loop
+
+
+def copied_batches(
+    records: Iterable[Any],
+    memory: int,
+    checked: Callable[[Any], Any] | None = None,
+    known: RecordShape | None = None,
+) -> Iterator[Batch]:
+    """Copies of the records, in batches that take about this much memory.
+
+    `checked` refuses a record, or gives what stands for it. It sees the first of each shape, and every record once
+    their first field has no one shape. `known` is their shape, as far as no look at them can tell it.
+    """
+    records, shape = iter(records), None
+    misfits = list(islice(records, 1))
+    batch: Batch | None = None
+    while misfits or batch:
+        if misfits:
+            record = checked(misfits[0]) if checked else misfits[0]
+            shape = (shape or known or shape_of(record)).widened(shape_of(record))
+            if checked and (record is not misfits[0] or shape.parts[0] is ANY):
+                records, checked = map(checked, records), None
+            misfits = [record]
+        assert shape is not None
+        loop, lists = loop_for(shape), [list[Any]() for _ in shape.leaves()]
+        # It is copied before anything else runs, and the new shape is sure to fit it.
+        loop(misfits, 0, *lists)
+        if batch:
+            yield batch
+        most = max(1, min(_MOST_RECORDS, memory // (FIXED_SIZE * (2 + len(lists)))))
+        misfits = loop(islice(records, most), memory, *lists)
+        batch = as_batch(shape.column(iter(lists))) if lists[0] else None
+
+
+def copied_pairs(pairs: Iterable[Any], memory: int) -> Iterator[Sequence[Column]]:
+    """Keys and values. What is no pair, or no key, is refused while the error can still name its record."""
+    return (parts_of(batch, 2) for batch in copied_batches(pairs, memory, _checked_pair))
+
+
+def _checked_pair(pair: Any) -> tuple[Any, ...]:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise JobFailed(
+            f"A step with `reduce` needs (key, value) pairs, and got {brief(pair)}. "
+            "Let the map function `yield key, value`."
+        )
+    if type(pair[0]) not in SIMPLE_TYPES:
+        rank(pair[0])
+    return tuple(pair)
