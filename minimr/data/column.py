@@ -22,6 +22,7 @@ Column = Any
 Positions = Sequence[int]
 Self = TypeVar("Self", bound="Composite")
 
+FEWEST_IN_ARRAY = 8  # For fewer values, a call into Arrow costs more than it saves.
 _SEQUENCES = (list, tuple, range, memoryview)
 
 

@@ -18,12 +18,20 @@ from sys import getsizeof
 from typing import Any
 
 from minimr.data.batch import Rows, Tuples, as_table, as_tuples, python_values
-from minimr.data.column import Column, Composite, Descending, Pickles, arrow_kernels, is_array, values_of
+from minimr.data.column import (
+    FEWEST_IN_ARRAY,
+    Column,
+    Composite,
+    Descending,
+    Pickles,
+    arrow_kernels,
+    is_array,
+    values_of,
+)
 from minimr.data.copying import ATOMS, FIXED_SIZE, FIXED_SIZE_TYPES, detach, has_fixed_size
 from minimr.keys import SIMPLE_TYPES, checked_key
 
 _DEEPEST = 3  # Levels of tuples and dicts that become columns.
-_FEWEST_IN_ARRAY = 8  # For fewer values, a call into Arrow costs more than it saves.
 _PICKLE_GROWTH = 6  # Objects take several times as much room as their pickle.
 
 
@@ -48,7 +56,7 @@ def typed(column: Column, arrow: bool, depth: int = _DEEPEST) -> Column:
 
 
 def _as_array(values: Sequence[Any], kinds: set[type], arrow: bool) -> Column:
-    array = arrow_kernels().from_values(values, kinds) if arrow and len(values) >= _FEWEST_IN_ARRAY else None
+    array = arrow_kernels().from_values(values, kinds) if arrow and len(values) >= FEWEST_IN_ARRAY else None
     return values if array is None else array
 
 

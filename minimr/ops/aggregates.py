@@ -9,7 +9,16 @@ from typing import Any
 
 from minimr.data import kernels
 from minimr.data.batch import Tuples
-from minimr.data.column import Column, Composite, Positions, arrow_kernels, is_array, take, values_of
+from minimr.data.column import (
+    FEWEST_IN_ARRAY,
+    Column,
+    Composite,
+    Positions,
+    arrow_kernels,
+    is_array,
+    take,
+    values_of,
+)
 from minimr.data.scalars import is_foreign, plain
 from minimr.data.sums import Terms, partial_sum, rounded
 from minimr.keys import canonical, rank
@@ -33,7 +42,7 @@ def _arrow_sums(values: Column, bounds: Positions) -> Column | None:
         parts = [_arrow_sums(part, bounds) for part in values.parts]
         return None if any(part is None for part in parts) else Tuples(parts, len(bounds) - 1)
     arrays = values.parts if isinstance(values, FloatSums) else [values]
-    if not all(map(is_array, arrays)):
+    if len(values) < FEWEST_IN_ARRAY or not all(map(is_array, arrays)):
         return None
     if (floats := arrow_kernels().float_totals(arrays, bounds)) is not None:
         return FloatSums(floats, len(bounds) - 1)

@@ -16,10 +16,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from minimr.data.batch import Batch, Columns, InputBatch, Tuples, parts_of
-from minimr.data.column import Column, has_arrays, values_of
+from minimr.data.column import Column, concat, has_arrays, take, values_of
 from minimr.data.columns import ColumnNames, Names
 from minimr.data.fields import KeyFields
 from minimr.data.shapes import copied_pairs
+from minimr.data.typed import typed
 from minimr.errors import brief
 from minimr.keys import Key
 from minimr.ops.aggregates import Sum
@@ -260,10 +261,18 @@ class Combiner(Aggregate):
     def fold_groups(self, groups: Groups) -> Column:
         """A combined value is a value again, so states merge in the same way."""
         assert self._context is not None
-        lists = list(groups.tuples())
-        several = (group for group in zip(values_of(groups.keys), lists) if len(group[1]) > 1)
-        states = self._combine.results(several, self._context)
-        return [next(states) if len(values) > 1 else values[0] for values in lists]
+        if groups.are_single:
+            return groups.values
+        # A key's only value needs no call, and so need not become a Python object.
+        several = groups.with_over(groups.sizes(), 1)
+        some = groups if len(several) == len(groups.keys) else groups.only(several)
+        states = list(self._combine.results(zip(values_of(some.keys), some.tuples()), self._context))
+        if some is groups:
+            return states
+        positions = list(groups.bounds[:-1])
+        for number, position in enumerate(several, groups.rows):
+            positions[position] = number
+        return take(concat([groups.values, typed(states, has_arrays(groups.values))]), positions)
 
     merge_groups = fold_groups
 

@@ -18,6 +18,7 @@ from minimr.data.column import (
     value_at,
     values_of,
 )
+from minimr.data.kernels import python
 from minimr.keys import Rank, rank
 
 
@@ -90,12 +91,16 @@ class Groups(NamedTuple):
             else kernels.totals(self.weights, self.bounds, self.suited_kernels)
         )
 
+    def with_over(self, counts: Sequence[int], least: int) -> Positions:
+        """The positions of the keys whose count is more than `least`."""
+        own = self.suited_kernels
+        positions: Positions = own.at_most(counts if own is python else own.integers(counts), least + 1, True)
+        return positions
+
     def group_numbers(self) -> Positions:
         """For each value, the position of its key."""
         numbers: Positions = (
-            range(self.rows)
-            if self.are_single
-            else self.suited_kernels.members(self.bounds, range(len(self.keys)))[1]
+            range(self.rows) if self.are_single else self.suited_kernels.group_numbers(self.bounds)
         )
         return numbers
 
@@ -115,11 +120,8 @@ class Groups(NamedTuple):
             return self
         first, last = self.bounds[start], self.bounds[stop]
         is_single = last - first == stop - start
-        bounds = (
-            range(stop - start + 1)
-            if is_single
-            else [bound - first for bound in self.bounds[start : stop + 1]]
-        )
+        own = self.bounds[start : stop + 1]
+        bounds = range(len(own)) if is_single else self.suited_kernels.shifted(own, -first)
         return self._with_rows(take(self.keys, range(start, stop)), bounds, range(first, last))
 
     def only(self, positions: Positions) -> "Groups":

@@ -128,15 +128,17 @@ class ExternalSorter:
 
     def _note_heavy(self, groups: Groups) -> None:
         counts: Sequence[int] = groups.records()
-        total = groups.rows if groups.weights is None else sum(counts)
+        total = (
+            groups.rows
+            if groups.weights is None
+            else kernels.totals(counts, [0, len(counts)], groups.suited_kernels)[0]
+        )
         self._records += total
         # A key with few of the records says nothing, unless there are hardly any.
         least = max(total // _LIGHT_KEY, 1) if total > _MOST_KEYS else 0
         if total - len(counts) < least:
             return
-        heavy = nlargest(
-            _MOST_KEYS, (at for at, count in enumerate(counts) if count > least), key=counts.__getitem__
-        )
+        heavy = nlargest(_MOST_KEYS, groups.with_over(counts, least), key=counts.__getitem__)
         for key, count in _affordable(
             list(zip(values_of(take(groups.keys, heavy)), map(counts.__getitem__, heavy)))
         ):

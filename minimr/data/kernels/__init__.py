@@ -11,6 +11,7 @@ from typing import Any
 
 from minimr.data.batch import Tuples
 from minimr.data.column import (
+    FEWEST_IN_ARRAY,
     Column,
     Descending,
     Positions,
@@ -26,7 +27,9 @@ from minimr.keys import compare_natively
 
 def suited_to(*columns: Column) -> ModuleType:
     """For work on positions alone: Arrow's kernels if these columns have cost its import already."""
-    return arrow_kernels() if any(map(has_arrays, columns)) else python
+    return (
+        arrow_kernels() if any(len(own) >= FEWEST_IN_ARRAY and has_arrays(own) for own in columns) else python
+    )
 
 
 def _key_parts(keys: Column, descends: bool = False) -> list[tuple[Column, bool]]:
@@ -39,7 +42,7 @@ def _key_parts(keys: Column, descends: bool = False) -> list[tuple[Column, bool]
 
 def _in_arrow(kernel: str, keys: Column, *arguments: Any) -> Any:
     parts = _key_parts(keys)
-    if parts and len(keys) and all(is_array(column) for column, _ in parts):
+    if parts and len(keys) >= FEWEST_IN_ARRAY and all(is_array(column) for column, _ in parts):
         return getattr(arrow_kernels(), kernel)(parts, *arguments)
     return None
 
@@ -61,7 +64,7 @@ def picked(numbers: Sequence[int], positions: Positions, like: Column) -> Sequen
     """`take` for integers that stay outside Python's lists if the column that they belong to does."""
     if numbers == range(len(numbers)):
         return positions
-    if not has_arrays(like):
+    if suited_to(like) is python:
         return [numbers[position] for position in positions]
     arrow = arrow_kernels()
     found: Sequence[int] = arrow.view(arrow.take(arrow.integers(numbers), positions))

@@ -7,12 +7,14 @@ No Python value is passed to pyarrow itself, since `pyarrow.array` and `pyarrow.
 pandas. Positions come and go as memory views, which Python reads like lists and Arrow without a copy.
 """
 
+import sys
 from array import array
 from collections.abc import Sequence
 from datetime import date
 from functools import lru_cache
 from itertools import accumulate
 from math import frexp, isfinite, ldexp
+from os.path import commonprefix
 from typing import Any
 
 import pyarrow as pa
@@ -38,8 +40,10 @@ _TEXT_IDS = {kind.id for kind in (pa.string(), pa.large_string(), pa.binary(), p
 _FILLERS = {int: 0, float: 0.0, bool: False, date: date.min, str: "", bytes: b""}
 _MOST_BYTES = (1 << 31) - 1  # Of one array of text.
 _LARGEST_CODE = 1 << 62
+_MOST_COMPARED = 1 << 26  # A group's number and a score must fit in one integer.
 # Arrow sorts by counting, in linear time, if the integers lie within 12 bits and are not too few.
 _DIGIT_BITS, _MOST_DIGITS, _FEWEST_COUNTED = 12, 3, 4096
+_SAMPLE = 4096
 
 
 # Between Python and Arrow
@@ -98,6 +102,9 @@ def _over(buffer: Any, kind: Any) -> Array:
 def integers(numbers: Any) -> Array:
     if isinstance(numbers, pa.Array):
         return numbers
+    if type(numbers) is range and len(numbers) > 256:
+        steps = pa.repeat(_int(numbers.step), len(numbers))
+        return pc.cumulative_sum(steps, start=integers([numbers.start - numbers.step])[0])
     return _over(numbers if isinstance(numbers, (memoryview, array)) else array("q", numbers), pa.int64())
 
 
@@ -211,20 +218,46 @@ def is_key(column: Array) -> bool:
     return bool(is_time or is_number or _is_text(kind) or kind in (pa.bool_(), pa.date32(), pa.null()))
 
 
+def _comparable(column: Array) -> Array | None:
+    """In a type that Arrow orders as Python does the values."""
+    if not is_key(column):
+        return None
+    if not types.is_floating(column.type):
+        return column.view(pa.int32()) if column.type == pa.date32() else column
+    # Adding makes -0.0 a plain zero.
+    return None if pc.any(pc.is_nan(column)).as_py() else pc.add(column.cast(pa.float64()), _float(0.0))
+
+
+def _variety(column: Array) -> float:
+    """The share of its first values that are new. That tells the quickest way to sort it."""
+    return float(pc.count_distinct(column[:_SAMPLE]).as_py() / _SAMPLE)
+
+
+def _prefixes(column: Array) -> Array | None:
+    """Integers that are in the order of these texts or floats, but may be equal where those are not."""
+    if types.is_floating(column.type):
+        bits = column.view(pa.int64())
+        return pc.bit_wise_xor(bits, pc.bit_wise_and(pc.shift_right(bits, _int(63)), _int((1 << 63) - 1)))
+    if column.type not in (pa.string(), pa.binary()):
+        return None
+    column = column.view(pa.binary())
+    shared = len(commonprefix(_range(column)))  # noqa: RUF071
+    padded = pc.ascii_rpad(pc.binary_slice(column, shared, shared + 7).view(pa.string()), 8, "\0")
+    words = array("Q", padded.buffers()[2][: 8 * len(column)].to_pybytes())
+    if sys.byteorder == "little":
+        words.byteswap()
+    return pc.shift_right(_over(words, pa.uint64()), _int(8).cast(pa.uint64())).view(pa.int64())
+
+
 def _codes_of_part(column: Array, in_order: bool) -> tuple[Array, int] | None:
     """Integers from 0 that are equal where the values are, and how many there may be. None comes first."""
     if column.null_count == len(column):
-        return pa.nulls(len(column), pa.int64()).fill_null(_int(0)), 1
-    if not is_key(column):
+        return pa.repeat(_int(0), len(column)), 1
+    if (column := _comparable(column)) is None:
         return None
-    if column.type == pa.date32():
-        column = column.view(pa.int32())
-    if types.is_floating(column.type):
-        if pc.any(pc.is_nan(column)).as_py():
-            return None
-        column = pc.add(column.cast(pa.float64()), _float(0.0))  # This makes -0.0 a plain zero.
     least, most = _range(column) if types.is_signed_integer(column.type) else (0, _LARGEST_CODE)
-    if most - least < 1 << _DIGIT_BITS * _MOST_DIGITS:
+    bits = (most - least).bit_length()
+    if bits <= _DIGIT_BITS or (bits <= _DIGIT_BITS * _MOST_DIGITS and _variety(column) > 0.5):
         codes, span = pc.subtract(column.cast(pa.int64()), _int(least)), most - least + 1
     else:
         # Only the distinct values are sorted.
@@ -268,16 +301,34 @@ def _sort(codes: Array, span: int) -> Array:
     return order
 
 
+def _sort_directly(column: Array, descends: bool) -> Array:
+    """Where few values repeat, that is faster than making codes of them."""
+    terms = [column] if not _is_text(column.type) or (first := _prefixes(column)) is None else [first, column]
+    names, way = list(map(str, range(len(terms)))), "descending" if descends else "ascending"
+    return pc.sort_indices(pa.RecordBatch.from_arrays(terms, names), [(name, way) for name in names])
+
+
+def _bounds(grouped: Array) -> Array:
+    """Of the stretches of equal values."""
+    ends = pc.add(pc.indices_nonzero(pc.not_equal(grouped[:-1], grouped[1:])).view(pa.int64()), _int(1))
+    return pa.concat_arrays([integers([0]), ends, integers([len(grouped)])])
+
+
 def group(parts: Sequence[KeyPart], in_order: bool) -> tuple[Sequence[int], Sequence[int]] | None:
+    column, descends = parts[0]
+    is_wide = _is_text(column.type) or types.is_floating(column.type)
+    if len(parts) == 1 and is_wide and not column.null_count and _variety(column) > 0.99:
+        if (column := _comparable(column)) is None:
+            return None
+        order = view(_sort_directly(column, descends))
+        return order, view(_bounds(take(column, order)))
     if (found := _codes(parts, in_order)) is None:
         return None
-    codes, rows = found[0], len(found[0])
-    order: Sequence[int] = range(rows)
+    codes, order = found[0], range(len(column))
     if pc.any(pc.greater(codes[:-1], codes[1:])).as_py():  # Ids and times are often in order already.
         order = view(_sort(*found))
         codes = take(codes, order)
-    ends = pc.add(pc.indices_nonzero(pc.not_equal(codes[:-1], codes[1:])).view(pa.int64()), _int(1))
-    return order, view(pa.concat_arrays([integers([0]), ends, integers([rows])]))
+    return order, view(_bounds(codes))
 
 
 def find(parts: Sequence[KeyPart], distinct: int) -> Sequence[int] | None:
@@ -360,29 +411,48 @@ def _two_sum(first: Array, second: Array) -> tuple[Array, Array]:
 
 
 def extremes(parts: Sequence[KeyPart], bounds: Sequence[int], greatest: bool) -> Sequence[int] | None:
-    """The position of each group's first least, or first greatest, value."""
-    column = parts[0][0]
-    if any(own.null_count for own, _ in parts) or not (
-        found := _codes([(own, not greatest) for own, _ in parts])
-    ):
+    """The position of each group's first least, or first greatest, value. Each part narrows down the candidates."""
+    columns = [None if column.null_count else _comparable(column) for column, _ in parts]
+    if any(column is None for column in columns) or bounds[-1] >= _MOST_COMPARED:
         return None
-    (codes, span), groups = found, len(bounds) - 1
-    if span * groups * len(column) >= _LARGEST_CODE:
-        codes, span = _dense(codes)
-    if span * groups * len(column) >= _LARGEST_CODE:
-        return None
-    # Each row's score grows with its group, then with its code, and then falls with its position. So a running
-    # maximum ends each group at the row that is wanted.
-    rows, numbers = map(integers, members(bounds, range(groups)))
-    length, last = _int(len(column)), _int(len(column) - 1)
-    scores = pc.add(
-        pc.multiply(pc.add(pc.multiply(numbers, _int(span)), codes), length), pc.subtract(last, rows)
-    )
-    best = pc.array_take(pc.cumulative_max(scores), pc.subtract(integers(bounds)[1:], _int(1)))
-    positions: Sequence[int] = view(
-        pc.subtract(last, pc.subtract(best, pc.multiply(pc.divide(best, length), length)))
-    )
+    rows, numbers = integers(range(bounds[-1])), integers(group_numbers(bounds))
+
+    def narrow(scores: Array) -> None:
+        """To the rows with their group's best score, as far as its highest 36 bits tell."""
+        nonlocal rows, numbers
+        least, most = _range(scores)
+        dropped = _int(max((most - least).bit_length() - 36, 0))
+        scores, least, most = (
+            pc.shift_right(scores, dropped),
+            least >> dropped.as_py(),
+            most >> dropped.as_py(),
+        )
+        scores = pc.subtract(scores, _int(least)) if greatest else pc.subtract(_int(most), scores)
+        # With the group's number in the high bits, a running maximum ends each group at its best score.
+        scores = pc.add(pc.shift_left(numbers, _int(37)), scores)
+        best = pc.array_take(pc.cumulative_max(scores), pc.subtract(_bounds(numbers)[1:], _int(1)))
+        kept = pc.indices_nonzero(pc.equal(scores, pc.array_take(best, numbers)))
+        rows, numbers = pc.array_take(rows, kept), pc.array_take(numbers, kept)
+
+    for column in columns:
+        if (prefixes := _prefixes(pc.array_take(column, rows))) is not None:
+            narrow(prefixes)
+        if len(rows) >= len(bounds):
+            narrow(_codes_of_part(pc.array_take(column, rows), True)[0])  # type: ignore[index]
+    positions: Sequence[int] = view(pc.array_take(rows, _bounds(numbers)[:-1]))
     return positions
+
+
+def group_numbers(bounds: Sequence[int]) -> Sequence[int]:
+    edges = integers(bounds)
+    lists = pa.LargeListArray.from_arrays(edges, pa.nulls(edges[-1].as_py()))
+    numbers: Sequence[int] = view(pc.list_parent_indices(lists))
+    return numbers
+
+
+def shifted(numbers: Sequence[int], by: int) -> Sequence[int]:
+    moved: Sequence[int] = view(pc.add(integers(numbers), integers([by])[0]))
+    return moved
 
 
 def bounds_of(bounds: Sequence[int], chosen: Sequence[int]) -> Sequence[int]:
@@ -398,12 +468,7 @@ def _chosen_sizes(bounds: Sequence[int], chosen: Array) -> Array:
 def members(bounds: Sequence[int], chosen: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
     numbers = integers(chosen)
     starts = _running(_chosen_sizes(bounds, numbers))
-    rows = starts[-1].as_py()
-    lists = pa.Array.from_buffers(
-        pa.large_list(pa.null()), len(numbers), [None, starts.buffers()[1]], children=[pa.nulls(rows)]
-    )
-    choices = pc.list_parent_indices(lists)
+    choices = integers(group_numbers(starts))
     # A row lies as far into its group as it does into its choice.
     shifts = pc.subtract(pc.array_take(integers(bounds), numbers), starts[:-1])
-    counting = pc.cumulative_sum(pa.nulls(rows, pa.int64()).fill_null(_int(1)), start=_int(-1))
-    return view(pc.add(pc.array_take(shifts, choices), counting)), view(choices)
+    return view(pc.add(pc.array_take(shifts, choices), integers(range(len(choices))))), view(choices)

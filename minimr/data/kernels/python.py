@@ -47,6 +47,15 @@ def sizes(bounds: Sequence[int]) -> list[int]:
     return [stop - start for start, stop in pairwise(bounds)]
 
 
+def shifted(numbers: Sequence[int], by: int) -> list[int]:
+    return [number + by for number in numbers]
+
+
+def group_numbers(bounds: Sequence[int]) -> list[int]:
+    """For each row, the number of its group."""
+    return [number for number, size in enumerate(sizes(bounds)) for _ in range(size)]
+
+
 def totals(numbers: Sequence[int], bounds: Sequence[int]) -> list[int]:
     return [sum(numbers[start:stop]) for start, stop in pairwise(bounds)]
 
