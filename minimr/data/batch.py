@@ -9,12 +9,13 @@ from another at any record.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache
 from itertools import chain, repeat
 from operator import length_hint
 from typing import Any, NamedTuple, Protocol
 
 from minimr.data.column import Column, Composite, compacted, is_array, take, values_of
-from minimr.data.columns import Row, items_by_position
+from minimr.data.columns import Row, items_by_position, kinds_of
 from minimr.errors import JobFailed, brief
 
 
@@ -130,8 +131,10 @@ class Columns(Batch):
         return list(self.each())
 
     def each(self) -> Iterator[Any]:
-        items = [zip(repeat(name), column) for name, column in zip(self.names, self.columns())]
-        return map(self.kind, zip(*items) if items else repeat((), self.size))
+        if not self.parts:
+            return map(self.kind, repeat((), self.size))
+        copy = dict.copy if self.kind is dict else self.kind
+        return _dict_maker(len(self.names))(zip(*self.columns()), {}, copy, *self.names)
 
     def column(self, position: int) -> Sequence[Any]:
         return python_values(self.parts[position], self.names[position], self.path)
@@ -151,6 +154,15 @@ class Columns(Batch):
             self.kind,
             self.path and "".join(self.path),
         )
+
+
+@lru_cache(maxsize=64)
+def _dict_maker(width: int) -> Callable[..., Iterator[Any]]:
+    """A loop that fills one dict and copies it, which is up to twice as fast as `dict(zip(names, row))`."""
+    names = [f"name{position}" for position in range(width)]
+    source = f"lambda rows, d, copy, {', '.join(names)}: (copy(d) for d[{'], d['.join(names)}], in rows)"
+    maker: Callable[..., Iterator[Any]] = eval(compile(source, f"{__file__} (written for a width)", "eval"))
+    return maker
 
 
 def python_values(column: Column, name: str, path: str | None) -> Sequence[Any]:
@@ -188,7 +200,7 @@ def as_tuples(records: Sequence[Any], kinds: set[type]) -> Tuples | None:
 
 def as_table(records: Sequence[Any], kinds: set[type] | None = None) -> Columns | None:
     """If all are dicts with the same names in the same order, as they usually are, and not far wider than many."""
-    if (kinds or set(map(type, records))) not in ({dict}, {Row}) or not 0 < (
+    if (kinds or kinds_of(records)) not in ({dict}, {Row}) or not 0 < (
         width := len(names := list(records[0]))
     ) <= 16 * len(records):
         return None

@@ -9,6 +9,7 @@ loses nothing, so the form of a column never changes a result, only how fast it 
 """
 
 import pickle
+from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import itemgetter
@@ -23,7 +24,7 @@ Positions = Sequence[int]
 Self = TypeVar("Self", bound="Composite")
 
 FEWEST_IN_ARRAY = 8  # For fewer values, a call into Arrow costs more than it saves.
-_SEQUENCES = (list, tuple, range, memoryview)
+_SEQUENCES = (list, tuple, range, memoryview, array)
 
 
 class Composite:
@@ -154,3 +155,8 @@ def compacted(column: Column) -> Column:
     if isinstance(column, memoryview):
         return column.tolist()
     return arrow_kernels().compacted(column) if is_array(column) else column
+
+
+def packed(numbers: Positions) -> "array[int]":
+    """A copy that both kernels read without converting it."""
+    return array("q", numbers.tobytes() if isinstance(numbers, memoryview) else numbers)

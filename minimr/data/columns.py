@@ -17,6 +17,16 @@ ExactNames = frozenset[
 MOST_COLUMNS = 10_000
 
 
+class Alike(tuple[Any, ...]):
+    """Values that are known to be of exactly one type, that of the first."""
+
+    __slots__ = ()
+
+
+def kinds_of(values: Iterable[Any]) -> set[type]:
+    return set(map(type, values[:1] if type(values) is Alike else values))
+
+
 def items_by_position(tuples: Sequence[Any]) -> Sequence[Sequence[Any]] | None:
     """A column for each position, if all are plain tuples of one length, and not wider than they are many."""
     if not tuples or type(tuples[0]) is not tuple or not 0 < (width := len(tuples[0])) <= max(len(tuples), 8):
@@ -105,6 +115,17 @@ class MissingColumn(KeyError):
 # Every name that has been read in another spelling than its column's. Assigning to any other needs no closer look.
 _read_by_alias: set[Any] = set()
 _set_item = dict.__setitem__
+_changes = 0
+
+
+def row_changes() -> int:
+    """Grows whenever a `Row` is changed. While it does not, rows still equal the columns that they were made of."""
+    return _changes
+
+
+def _note_change() -> None:
+    global _changes
+    _changes += 1
 
 
 class Row(dict[str, Any]):
@@ -147,6 +168,8 @@ class Row(dict[str, Any]):
             return default
 
     def __setitem__(self, name: str, value: Any) -> None:
+        global _changes
+        _changes += 1
         if name in _read_by_alias and dict.__contains__(
             self, column := getattr(self, "_aliases", {}).get(name, name)
         ):
@@ -168,6 +191,7 @@ class Row(dict[str, Any]):
         return self.copy().__ior__(fields)
 
     def update(self, fields: Any = (), /, **more: Any) -> None:
+        _note_change()
         if not hasattr(self, "_aliases"):
             dict.update(self, fields, **more)
             return
@@ -175,8 +199,17 @@ class Row(dict[str, Any]):
             self[name] = value
 
     def pop(self, name: str, *default: Any) -> Any:
+        _note_change()
         column = name if dict.__contains__(self, name) else self._column(name)
         return dict.pop(self, name if column is None else column, *default)
+
+    def popitem(self) -> tuple[str, Any]:
+        _note_change()
+        return dict.popitem(self)
+
+    def clear(self) -> None:
+        _note_change()
+        dict.clear(self)
 
     def setdefault(self, name: str, default: Any = None) -> Any:
         if name not in self:

@@ -9,6 +9,7 @@ from typing import Any
 from minimr.data.batch import Columns, Tuples
 from minimr.data.blobs import dumps
 from minimr.data.column import Column, arrow_kernels, is_array, values_of
+from minimr.data.columns import kinds_of
 from minimr.data.copying import FIXED_SIZE_TYPES
 from minimr.data.scalars import is_foreign, plain_data
 from minimr.errors import JobFailed
@@ -96,7 +97,7 @@ def content_keys(column: Column) -> Column:
     if arrow and arrow.is_key(column) and (arrow.lengths(column) or (0, 0))[1] < _SHORTENED:
         return column
     values = values_of(column)
-    kinds = set(map(type, values))
+    kinds = kinds_of(values)
     if kinds == {str}:
         return values if max(map(len, values)) < _SHORTENED else list(map(_shortened, values))
     return values if kinds <= FIXED_SIZE_TYPES else list(map(content_key, values))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from minimr.data.batch import Tuples, as_tuples
 from minimr.data.column import Column, is_array, values_of
+from minimr.data.columns import kinds_of
 from minimr.keys import Key
 from minimr.util.callables import function_name
 
@@ -56,6 +57,6 @@ def comparable(column: Column) -> Column:
     if is_array(column) and not column.type.num_fields:
         return column
     values = values_of(column)
-    if split := as_tuples(values, kinds := set(map(type, values))):
+    if split := as_tuples(values, kinds := kinds_of(values)):
         return comparable(split)
     return list(map(as_key, values)) if any(issubclass(kind, (list, tuple)) for kind in kinds) else values

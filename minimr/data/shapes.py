@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 
 from minimr.data.batch import Batch, Columns, Tuples, as_batch, parts_of
 from minimr.data.column import Column, Frozen, Pickles
-from minimr.data.columns import Row
+from minimr.data.columns import Alike, Row
 from minimr.data.copying import ATOMS, FIXED_SIZE, FIXED_SIZE_TYPES, frozen, has_fixed_size
 from minimr.errors import JobFailed, brief
 from minimr.keys import SIMPLE_TYPES, rank
@@ -40,7 +40,7 @@ _MOST_RECORDS = 16_384
 class RecordShape(NamedTuple):
     """The exact type of some values, and for tuples and dicts, the shapes of their fields."""
 
-    kind: type | None  # None where the values differ, or can change. `object` where they need no copy.
+    kind: type | None  # None where the values differ, or can change.
     parts: tuple["RecordShape", ...] = ()
     names: tuple[str, ...] = ()  # A dict's keys.
     varies: bool = False  # In size.
@@ -57,8 +57,6 @@ class RecordShape(NamedTuple):
 
     def widened(self, other: "RecordShape") -> "RecordShape":
         """One that the values of both fit."""
-        if self.kind is object:
-            return self
         if (self.kind, self.names, len(self.parts)) != (other.kind, other.names, len(other.parts)):
             return ANY
         parts = tuple(map(RecordShape.widened, self.parts, other.parts))
@@ -68,13 +66,15 @@ class RecordShape(NamedTuple):
         """Of the values that have been taken apart into these lists, one for each leaf."""
         if not self.parts:
             values = next(lists)
-            return Pickles.of(values) if self.kind is None and Frozen in map(type, values) else values
+            if self.kind is None:
+                return Pickles.of(values) if Frozen in map(type, values) else values
+            return Alike(values)
         parts = [part.column(lists) for part in self.parts]
         size = len(parts[0])
         return Columns(self.names, parts, size, self.kind or dict) if self.names else Tuples(parts, size)
 
 
-ANY, SAFE = RecordShape(None), RecordShape(object)
+ANY = RecordShape(None)
 
 
 def shape_of(value: Any, depth: int = _DEEPEST) -> RecordShape:
@@ -95,7 +95,7 @@ def source_of(shape: RecordShape) -> str:
     """A loop that ends when the `room` is used up, or gives the first record that does not fit in a list."""
     tests, appends = [], []
     for variable, own in shape.fields():
-        if own.kind not in (None, object):
+        if own.kind is not None:
             tests.append(f"if type({variable}) is not type_{variable}: return [v]")
         parts = [f"{variable}_{position}" for position in range(len(own.parts))]
         if own.names:
@@ -146,12 +146,11 @@ def copied_batches(
     records: Iterable[Any],
     memory: int,
     checked: Callable[[Any], Any] | None = None,
-    known: RecordShape | None = None,
 ) -> Iterator[Batch]:
     """Copies of the records, in batches that take about this much memory.
 
     `checked` refuses a record, or gives what stands for it. It sees the first of each shape, and every record once
-    their first field has no one shape. `known` is their shape, as far as no look at them can tell it.
+    their first field has no one shape.
     """
     records, shape = iter(records), None
     misfits = list(islice(records, 1))
@@ -159,8 +158,8 @@ def copied_batches(
     while misfits or batch:
         if misfits:
             record = checked(misfits[0]) if checked else misfits[0]
-            shape = (shape or known or shape_of(record)).widened(shape_of(record))
-            if checked and (record is not misfits[0] or shape.parts[0] is ANY):
+            shape = shape.widened(shape_of(record)) if shape else shape_of(record)
+            if checked and (record is not misfits[0] or shape.leaves()[0][1] is ANY):
                 records, checked = map(checked, records), None
             misfits = [record]
         assert shape is not None
@@ -185,6 +184,11 @@ def _checked_pair(pair: Any) -> tuple[Any, ...]:
             f"A step with `reduce` needs (key, value) pairs, and got {brief(pair)}. "
             "Let the map function `yield key, value`."
         )
-    if type(pair[0]) not in SIMPLE_TYPES:
-        rank(pair[0])
+    usable_key(pair[0])
     return tuple(pair)
+
+
+def usable_key(key: Any) -> Any:
+    if type(key) not in SIMPLE_TYPES:
+        rank(key)
+    return key

@@ -28,6 +28,7 @@ from minimr.data.column import (
     is_array,
     values_of,
 )
+from minimr.data.columns import kinds_of
 from minimr.data.copying import ATOMS, FIXED_SIZE, FIXED_SIZE_TYPES, detach, has_fixed_size
 from minimr.keys import SIMPLE_TYPES, checked_key
 
@@ -45,7 +46,7 @@ def typed(column: Column, arrow: bool, depth: int = _DEEPEST) -> Column:
         return column.like([typed(part, arrow, depth) for part in column.parts], len(column))
     if is_array(column):
         return column
-    kinds: set[type] = {int} if type(column) is range else set(map(type, column))
+    kinds: set[type] = {int} if type(column) is range else kinds_of(column)
     if kinds <= ATOMS:
         return _as_array(column, kinds, arrow)
     if depth and (split := as_tuples(column, kinds) or as_table(column, kinds)):
@@ -69,12 +70,12 @@ def typed_keys(keys: Column, arrow: bool) -> Column:
     if is_array(keys) and arrow and arrow_kernels().is_key(keys):
         return keys
     values = python_values(keys, "key", None)
-    kinds = set(map(type, values))
+    kinds = kinds_of(values)
     if split := as_tuples(values, kinds):
         return typed_keys(split, arrow)
     if not kinds <= SIMPLE_TYPES:
         values = list(map(checked_key, values))
-        kinds = set(map(type, values))
+        kinds = kinds_of(values)
     return _as_array(values, kinds, arrow)
 
 
@@ -86,7 +87,7 @@ def memory_of(column: Column) -> int:
         return (40 + 8 * len(column.parts)) * len(column) + sum(map(memory_of, column.parts))
     if is_array(column):
         return int(arrow_kernels().memory_of(column))
-    kinds = set(map(type, column))
+    kinds = kinds_of(column)
     if kinds <= FIXED_SIZE_TYPES:
         return FIXED_SIZE * len(column)
     if kinds == {str}:

@@ -10,7 +10,7 @@ from itertools import chain
 from math import isfinite
 from typing import TYPE_CHECKING, Any
 
-from minimr.data.columns import Row, items_by_position
+from minimr.data.columns import Row, items_by_position, kinds_of
 from minimr.data.scalars import is_foreign, plain_data, split_nanoseconds
 from minimr.errors import JobFailed, brief
 
@@ -59,7 +59,7 @@ def _flat(items: Iterable[Any]) -> list[Any]:
 
 def flat_columns(records: Sequence[Any]) -> list[Sequence[Any]] | None:
     """The flattened records, column by column; None unless they are all of one shape and of plain values."""
-    kinds = set(map(type, records))
+    kinds = kinds_of(records)
     if kinds <= _PLAIN_OR_NONE:
         return [records]
     if not all(issubclass(kind, tuple) for kind in kinds) or len(set(map(len, records))) > 1:
@@ -78,7 +78,7 @@ def flat_items(items: Iterable[Sequence[Any]]) -> list[Sequence[Any]] | None:
 
 
 def texts_of(column: Sequence[Any], format: str) -> Sequence[str]:
-    kinds = set(map(type, column))
+    kinds = kinds_of(column)
     if kinds == {str}:
         return column
     if kinds <= {int, float} and len(column) > _FEW_NUMBERS and (texts := _number_texts(column)):
@@ -165,7 +165,7 @@ def is_plain_json(values: Sequence[Any]) -> bool:
 
     It looks at all values of one depth at once, which takes few steps in Python.
     """
-    kinds = set(map(type, values))
+    kinds = kinds_of(values)
     for kind in kinds - _JSON_SCALARS:
         own: Sequence[Any] = values if len(kinds) == 1 else [value for value in values if type(value) is kind]
         if kind is float:

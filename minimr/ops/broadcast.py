@@ -18,7 +18,7 @@ from minimr.shuffle.map_output import ExternalSorter
 from minimr.shuffle.sides import FILTERS, KEEPS_UNMATCHED, LEFT, RIGHT
 from minimr.task.context import TaskContext
 from minimr.task.operator import Operator
-from minimr.task.stream import BatchStream, InputStream, Stream
+from minimr.task.stream import BatchStream, Each, InputStream, Stream, records_of
 from minimr.util.tags import tagged
 
 _ALWAYS_SMALL = 1_000_000
@@ -118,7 +118,6 @@ class BroadcastJoin(Operator):
     """Joins its records, the large `side`, with the small side, which each worker loads once."""
 
     name = "join"
-    reads_ahead = 256
 
     def __init__(self, side: Side, tables: Sequence[BroadcastTable], joining: Joining) -> None:
         self.side = side
@@ -126,6 +125,8 @@ class BroadcastJoin(Operator):
         self.joining = joining
         self.functions = side.key.functions
         self.step = side.step
+        # A key function's records can be taken over one by one, until a whole batch of them is joined.
+        self.reads_ahead = 8192 if self.functions else 256
 
     def apply(self, stream: Stream, context: TaskContext) -> Stream:
         return _Probed(self, stream, context)
@@ -138,11 +139,11 @@ class _Probed(BatchStream):
         self._stream = stream
         super().__init__((batch for _, batch in self._joined(stream, context)), context)
 
-    def segments(self) -> Iterator[Iterable[Any]]:
+    def segments(self, each: Each = records_of) -> Iterator[Iterable[Any]]:
         if isinstance(self._stream, InputStream) and not self._join.functions:
             # A slow function after the join can then be taken over at any record.
             return self._stream.expanded(self._rows_by_position)
-        return super().segments()
+        return super().segments(each)
 
     def _rows_by_position(self, batch: Batch) -> Iterator[tuple[int, Any]]:
         batches = self._joined(BatchStream([batch], self._context), self._context)

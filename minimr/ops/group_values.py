@@ -32,6 +32,7 @@ from minimr.util.tags import tagged
 KeysOf = Callable[[Column], Column]  # Gives the sort key of each value.
 
 _LOADED_SEGMENTS = 3
+_MANY_VALUES = 200  # Of one key, so that Arrow sorts them faster than Python.
 _ONLY_IN_A_LIST = next(map(sys.getrefcount, [object()]))  # The references to a value that nobody else holds.
 
 
@@ -80,6 +81,7 @@ class LoadValues(Calling):
 
     name = "sort_values"
     gives_result = by_key = True
+    may_share = False
 
     def __init__(self, sort_values: ValueKey | bool, were_combined: bool = False) -> None:
         self.sort_values = sort_values
@@ -98,7 +100,11 @@ class LoadValues(Calling):
             if type(values) is SpilledGroup:
                 return key, from_segments(values.sides[0], order, context)
             # Values that are their own sort keys have been sorted already, those of many keys at once.
-            return (key, in_memory(values, order)) if callable(order) and len(values) >= fewest else group
+            return (
+                (key, in_memory(values, order, context.uses_arrow))
+                if callable(order) and len(values) >= fewest
+                else group
+            )
 
         return loaded
 
@@ -107,7 +113,11 @@ class LoadValues(Calling):
         return context.meter(self.step, self.name, ())
 
     def results(self, records: Iterable[Any], context: TaskContext) -> Iterator[Any]:
-        groups = super().results(records, context)
+        # A key that is on disk comes in a batch of its own, and only a `ValueKey` has work to do on the others.
+        is_ready = (
+            not isinstance(self.sort_values, ValueKey) and (at := context.origin) and at.source.size > 1
+        )
+        groups = iter(records) if is_ready else super().results(records, context)
         return _without_failed(groups, context) if self.were_combined and context.is_guarded else groups
 
 
@@ -198,7 +208,9 @@ def _sort_keys(values: Column, order: KeysOf | bool, arrow: bool) -> Column:
     return typed_keys(comparable(keys), arrow)
 
 
-def in_memory(values: Sequence[Any], order: KeysOf) -> tuple[Any, ...]:
+def in_memory(values: Sequence[Any], order: KeysOf, arrow: bool) -> tuple[Any, ...]:
+    if arrow and len(values) > _MANY_VALUES:
+        return tuple(take(values, kernels.group(_sort_keys(values, order, arrow))[0]))
     keys = values_of(order(values))
     return tuple(take(values, sort_order(keys if compare_natively(keys) else list(map(as_key, keys)))))
 

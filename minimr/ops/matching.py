@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from minimr.data import kernels
 from minimr.data.batch import Batch, Columns, Rows, Tuples, as_batch
-from minimr.data.column import Column, Positions, concat, take
+from minimr.data.column import Column, Positions, concat, packed, take
 from minimr.data.columns import Row
 from minimr.data.typed import largest_of, typed
 from minimr.shuffle.groups import Groups
@@ -88,7 +88,7 @@ class Matcher:
             keys = len(build.keys)
             self._bounds = array("q", [0] * (keys + 1) + [1] if keeps_probe else [*range(keys + 1), keys])
         else:
-            self._bounds = array("q", build.bounds)
+            self._bounds = packed(build.bounds)
             self._bounds.append(build.rows + keeps_probe)
         self._rows = _with_nones(build.values, int(keeps_probe))
         self._largest = largest_of(self._rows)

@@ -1,9 +1,10 @@
 """`select`: dicts of some columns. A table stays in columns, and its others are not even read."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from minimr.data.batch import Batch
+from minimr.data.batch import Batch, Columns
 from minimr.data.columns import ColumnNames, Names
 from minimr.data.schema import derived
 from minimr.plan.context import PlanContext
@@ -14,7 +15,7 @@ from minimr.plan.stages import Planning
 from minimr.task.context import TaskContext
 from minimr.task.fields import FieldReader
 from minimr.task.operator import Operator
-from minimr.task.stream import InputStream, RecordStream, Stream
+from minimr.task.stream import Each, InputStream, RecordStream, Stream, records_of
 
 
 class Select(Node):
@@ -61,10 +62,16 @@ class _Selected(Stream):
         self._stream = stream
         self._reader = reader
 
-    def segments(self) -> Iterator[Iterable[Any]]:
+    def segments(self, each: Each = records_of) -> Iterator[Iterable[Any]]:
         if isinstance(self._stream, InputStream):
-            return self._stream.segments(self._reader.rows)
+            return self._stream.segments(partial(self._rows, each))
         return (map(self._reader.row, segment) for segment in self._stream.segments())
+
+    def _rows(self, each: Each, batch: Batch) -> Iterable[Any]:
+        """A table's are made of its columns."""
+        if isinstance(batch, Columns):
+            return each(self._reader.table(batch))
+        return map(self._reader.row, batch.each())
 
     def batches(self) -> Iterator[Batch]:
         return map(self._reader.table, self._stream.batches())

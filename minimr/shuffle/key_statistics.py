@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from minimr.data import kernels
 from minimr.data.blobs import Blob, dumps
-from minimr.data.column import Column, concat, take, value_at, values_of
+from minimr.data.column import Column, concat, packed, take, value_at, values_of
 from minimr.data.typed import memory_of
 from minimr.errors import JobFailed
 from minimr.keys import Key, Rank
@@ -105,7 +105,7 @@ def _tally(found: Sequence[_Counted], outputs: int) -> Tally:
     def by_key(counts: Iterable[Sequence[int]]) -> Sequence[int]:
         numbers = array("q")
         for own in counts:
-            numbers.frombytes(own.cast("B") if isinstance(own, memoryview) else array("q", own).tobytes())
+            numbers += packed(own)
         return kernels.totals(kernels.picked(memoryview(numbers), order, keys), bounds, suited)
 
     def of_output(number: int, counts: Callable[[_Counted], Sequence[int]]) -> Sequence[int]:

@@ -5,7 +5,6 @@ lies either within one chunk or in chunks that hold nothing else.
 """
 
 import pickle
-from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from minimr.data.blobs import Blob, BlobReader, BlobWriter, dumps
-from minimr.data.column import compacted, take, values_of
+from minimr.data.column import compacted, packed, take, values_of
 from minimr.errors import JobFailed, brief
 from minimr.keys import Key, Rank, rank
 from minimr.plugins import Plan
@@ -134,10 +133,6 @@ class SortedRun(NamedTuple):
         return self.size + self.rows * self.row_overhead
 
 
-def _packed(bounds: Sequence[int]) -> Sequence[int]:
-    return array("q", bounds.tobytes()) if isinstance(bounds, memoryview) else bounds
-
-
 class RunWriter:
     """Takes groups in ascending order of partition and key."""
 
@@ -168,7 +163,7 @@ class RunWriter:
             else:
                 first, last = row - bounds[position], min(row + most, bounds[position + 1]) - bounds[position]
                 part = groups.between(position, position + 1).rows_of_one_key(first, last)
-            own_bounds = range(part.rows + 1) if part.are_single else _packed(part.bounds)
+            own_bounds = range(part.rows + 1) if part.are_single else packed(part.bounds)
             key_data = dumps(
                 (compacted(part.keys), own_bounds, None if part.weights is None else compacted(part.weights))
             )

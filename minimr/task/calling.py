@@ -65,6 +65,7 @@ class Calling(Operator):
 
     name = "key"
     by_key = False  # Whether the records are `(key, values)`, and an error is put down to the key.
+    may_share = True  # Whether the function may still hold what this gives.
 
     def __init__(self, function: Function, options: CallOptions = Operator.options) -> None:
         self.function = function
@@ -127,7 +128,7 @@ class Calling(Operator):
         """The outputs of each record in turn."""
         if self.functions and (context.trace or self.options.retry or self.options.rate):
             return self._patient(records, context)
-        copies = self in context.feeds_function and not self.passes_records
+        copies = self.may_share and self in context.feeds_function and not self.passes_records
         if context.is_guarded and self.functions:
             return self._careful(records, context, True, copies)
         if not (self.gives_result or self.passes_records) and (

@@ -4,18 +4,17 @@ A field is a column's name, a position in a tuple, an attribute's name, or a fun
 lacks a column has None there, as JSON objects often do. The planner fails a job in which every record lacked it.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, islice, repeat, tee
 from operator import itemgetter
 from typing import Any
 
-from minimr.data.batch import Batch, Columns, Tuples
-from minimr.data.column import Column
-from minimr.data.columns import MOST_COLUMNS, ColumnIndex, Row, folded, items_by_position, keys_of
-from minimr.data.copying import ATOMS, detach
+from minimr.data.batch import Batch, Columns, Rows, Tuples, as_batch, parts_of
+from minimr.data.column import Column, Composite, concat, is_array
+from minimr.data.columns import MOST_COLUMNS, ColumnIndex, Row, folded, keys_of, row_changes
 from minimr.data.fields import Field, KeyFields, position_of
-from minimr.data.shapes import copied_pairs
+from minimr.data.shapes import copied_batches, usable_key
 from minimr.errors import JobFailed, brief
 from minimr.task.calling import Calling
 from minimr.task.context import TaskContext
@@ -41,62 +40,75 @@ class FieldReader:
         self._keys_seen: set[Any] = set()  # Of dicts; those that spell a field otherwise are never added.
         self._all_fields = self._getter(fields, True)
 
-    def columns(self, stream: Stream, with_records: bool = False) -> Iterator[tuple[list[Column], Batch]]:
-        """Batch by batch, a column for each field. The batch holds the records only `with_records`."""
-        whole = with_records or None in self._fields
-        if not any(map(callable, self._fields)) and (whole or not stream.borrowed):
-            for batch in stream.batches():
-                yield [self._column(batch, field) for field in self._fields], batch
-        elif whole:
-            yield from self._beside_records(stream)
+    def columns(
+        self, stream: Stream, with_records: bool = False, checked: Callable[[Any], Any] | None = None
+    ) -> Iterator[tuple[list[Column], Batch]]:
+        """Batch by batch, a column for each field. The batch holds the records only `with_records`.
+
+        `checked` is for the results of the functions; see `copied_batches`.
+        """
+        functions = {at: field for at, field in enumerate(self._fields) if callable(field)}
+        names = [field for field in self._fields if not callable(field)]
+        # Where records must be copied, copying only the named fields costs less.
+        picks = stream.borrowed and not (with_records or None in names)
+        pick = self._getter(names, True)
+        call = self._getter(list(functions.values()), len(functions) > 1)
+        found: Iterable[Sequence[Column]]
+        if not functions:
+            source = RecordStream([map(pick, stream.records())], self._context) if picks else stream
+            found = (((), batch) for batch in source.batches())
+        elif stream.borrowed or self._context.is_guarded:
+            both = (lambda own: (call(own), pick(own))) if picks else lambda own: (call(own), own)
+            pairs = self._calling(both).apply(stream, self._context)
+            first_checked = checked and (lambda pair: (checked(pair[0]), pair[1]) and pair)
+            batches = copied_batches(pairs.records(), self._context.budget.batch, first_checked)
+            found = (parts_of(batch, 2) for batch in batches)
         else:
-            # Copying the few fields costs less than copying the records.
-            get = self._getter(self._fields, True)
-            if any(map(callable, self._fields)):
-                tuples = self._calling(get, stream, False)
-            else:
-                tuples = RecordStream([map(get, stream.records())], self._context)
-            for batch in tuples.batches():
-                yield list(items_by_position(records := batch.records()) or zip(*records)), batch
+            found = self._beside_records(stream, self._calling(call), checked)
+        for results, rest in found:
+            batch = as_batch(rest)
+            made = iter(parts_of(results, 0) if len(functions) > 1 else [results])
+            named = iter(parts_of(batch, 0)) if picks else (self._column(batch, name) for name in names)
+            with self._context.at(None):
+                yield [next(made if callable(field) else named) for field in self._fields], batch
 
     def pairs(self, stream: Stream, key: KeyFields, value: KeyFields) -> Iterator[tuple[Column, Column]]:
         """Batch by batch, the keys and the values. Its fields are theirs."""
-        if key.functions or value.functions:
-            key_of, value_of = self._getter(*key), self._getter(*value)
-            pairs = self._calling(lambda record: (key_of(record), value_of(record)), stream, False)
-            return copied_pairs(pairs.records(), self._context.budget.batch)
-        found, width = self.columns(stream), len(key.fields)
-        return (
-            (key.combine(own[:width], batch.size), value.combine(own[width:], batch.size))
-            for own, batch in found
-        )
+        width = len(key.fields)
+        for own, batch in self.columns(stream, False, None if value.functions else usable_key):
+            yield key.combine(own[:width], batch.size), value.combine(own[width:], batch.size)
 
-    def _calling(self, function: Callable[[Any], Any], stream: Stream, passes_records: bool) -> Stream:
+    def _calling(self, function: Callable[[Any], Any]) -> Calling:
         calling = Calling(function).in_step(self._step)
-        calling.functions = list(filter(callable, self._fields))
-        calling.passes_records, calling.gives_result = passes_records, not passes_records
-        return calling.apply(stream, self._context)
+        calling.functions, calling.gives_result = list(filter(callable, self._fields)), True
+        return calling
 
-    def _beside_records(self, stream: Stream) -> Iterator[tuple[list[Column], Batch]]:
-        functions = {at: field for at, field in enumerate(self._fields) if callable(field)}
-        call = self._getter(list(functions.values()), len(functions) > 1)
-        results: list[Any] = []  # For each record of the next batch.
+    def _beside_records(
+        self, stream: Stream, calling: Calling, checked: Callable[[Any], Any] | None
+    ) -> Iterator[tuple[Column, Batch]]:
+        """For records that need no copy. A table stays in its columns, unless a function changes its rows."""
+        tables: list[Batch] = []
 
-        def note_result(record: Any) -> bool:
-            results.append(result if type(result := call(record)) in ATOMS else detach(result)[0])
-            return True
+        def rows_of(batch: Batch) -> Iterable[Any]:
+            tables[:] = [batch] if _has_flat_rows(batch) else []
+            return batch.each()
 
-        for batch in self._calling(note_result, stream, True).batches():
-            made = dict(zip(functions, zip(*results) if len(functions) > 1 else [results.copy()]))
-            results.clear()
-            yield [made.get(at) or self._column(batch, field) for at, field in enumerate(self._fields)], batch
+        context = self._context
+        for segment in stream.segments(rows_of):
+            (given, held), changes = tee(segment), row_changes()
+            if parts := list(copied_batches(calling.results(given, context), context.budget.batch, checked)):
+                results = concat([part.parts[0] if isinstance(part, Rows) else part for part in parts])
+                is_table = tables and changes == row_changes()
+                yield (
+                    results,
+                    tables[0].between(0, len(results))
+                    if is_table
+                    else Rows(list(islice(held, len(results)))),
+                )
+            tables.clear()
 
     def row(self, record: Any) -> Row:
         return Row(zip(self._fields, self._all_fields(record)))  # type: ignore[arg-type]
-
-    def rows(self, batch: Batch) -> Iterator[Row]:
-        """`row` of each record. A table's are made of its columns."""
-        return self.table(batch).each() if isinstance(batch, Columns) else map(self.row, batch.each())
 
     def table(self, batch: Batch) -> Batch:
         """The fields as a table of their own, in the same form as the batch if that is a table with them all."""
@@ -170,9 +182,11 @@ class FieldReader:
                 return lambda record: (getters[0](record),)
             return lambda record: tuple([get(record) for get in getters])
         unseen, are_seen, at_once = self._unseen, self._keys_seen.issuperset, itemgetter(*fields)
+        width = len(set(map(folded, fields)))
 
         def get(record: Any) -> Any:
-            if type(record) in _DICTS and not unseen and are_seen(record):  # The commonest case of `_field`.
+            # This is the commonest case of `_field`: a dict with all fields, and no other spelling of one.
+            if type(record) in _DICTS and not unseen and (len(record) == width or are_seen(record)):
                 try:
                     return at_once(record)
                 except KeyError:
@@ -237,3 +251,12 @@ class FieldReader:
     def _absent(self, field: str | int, names: tuple[Any, ...]) -> None:
         if field in self._unseen:
             self._context.result.fields.setdefault((self._step, field), tuple(map(str, names[:100])))
+
+
+def _has_flat_rows(batch: Batch) -> bool:
+    """Whether it is a table whose records can change only in ways that `row_changes` counts."""
+    is_flat = (
+        not isinstance(part, Composite) and not (is_array(part) and part.type.num_fields)
+        for part in batch.parts
+    )
+    return isinstance(batch, Columns) and batch.kind is Row and all(is_flat)

@@ -1,24 +1,77 @@
 """Between two fused functions, a record must behave as if it had been copied, as it is when it is stored.
 
 A copy matters only if the record can be changed and something else still holds it. Its reference count tells.
+Not even that look is needed before a function that plainly only reads, as most filters do.
 
 >>> kept = {"n": 1}
 >>> [record is kept for record in unshared(iter([kept, ("a", kept)]))]
 [False, False]
 """
 
+import builtins
+import re
 from collections.abc import Iterable, Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from sys import getrefcount
+from types import FunctionType
 from typing import Any
 
 from minimr.data.blobs import Unpicklable
 from minimr.data.copying import detach
+from minimr.util.callables import closure_of, nested_code
 from minimr.util.tags import tagged
 
 IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None), Decimal, date, datetime, time, timedelta})
 are_immutable = IMMUTABLE.issuperset  # Of types.
+_READING_METHODS = {*dir(str), *dir(date), *dir(re.Pattern), *dir(re.Match), "get", "items", "keys", "values"}
+_READING_FUNCTIONS = (
+    abs,
+    all,
+    any,
+    bool,
+    float,
+    int,
+    isinstance,
+    len,
+    max,
+    min,
+    round,
+    sorted,
+    str,
+    sum,
+    tuple,
+)
+_CHANGING_STEPS = ("STORE_", "DELETE_", "INPLACE_", "IMPORT_")  # Of bytecode.
+
+
+def only_reads(function: Any) -> bool:
+    """True only if it can neither change its argument nor keep it: it stores nothing, and calls only what is listed.
+
+    >>> only_reads(lambda hit: hit["url"].startswith("/") and len(hit) > 2), only_reads(lambda hit: hit.pop("url"))
+    (True, False)
+    """
+    if type(function) is not FunctionType:
+        return False
+    import dis
+
+    used = [*closure_of(function).values(), *(function.__defaults__ or ()), function.__kwdefaults__]
+    for step in (step for code in nested_code(function.__code__) for step in dis.get_instructions(code)):
+        if step.opname == "BINARY_OP" and step.argrepr.endswith("="):  # Such as +=.
+            return False
+        if step.opname == "LOAD_GLOBAL":
+            used.append(function.__globals__.get(step.argval, getattr(builtins, step.argval, function)))
+        elif step.opcode in dis.hasname:
+            if (
+                step.argval not in _READING_METHODS
+                or step.argval[0] == "_"
+                or not step.opname.startswith("LOAD_")
+            ):
+                return False
+        elif "_FAST" not in step.opname and step.opname.startswith(_CHANGING_STEPS):
+            return False
+    data = (*IMMUTABLE, re.Pattern, set, frozenset)
+    return all(type(own) in data or any(own is known for known in _READING_FUNCTIONS) for own in used)
 
 
 def _count_of_one_variable() -> int:

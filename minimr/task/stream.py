@@ -13,6 +13,7 @@ from operator import length_hint, methodcaller
 from typing import Any
 
 from minimr.data.batch import Batch, Cursor, InputBatch, Origin, Rows
+from minimr.data.column import has_arrays
 from minimr.data.shapes import copied_batches
 from minimr.task.context import TaskContext
 from minimr.util.tags import tagged
@@ -20,7 +21,7 @@ from minimr.util.tags import tagged
 _STRIDE_SECONDS = 0.02
 
 Each = Callable[[Batch], Iterable[Any]]
-_each: Each = methodcaller("each")
+records_of: Each = methodcaller("each")
 
 
 class Stream:
@@ -30,8 +31,11 @@ class Stream:
     def records(self) -> Iterator[Any]:
         return chain.from_iterable(self.segments())
 
-    def segments(self) -> Iterator[Iterable[Any]]:
-        """The records in stretches. Unless they are `borrowed`, each stretch fits in memory."""
+    def segments(self, each: Each = records_of) -> Iterator[Iterable[Any]]:
+        """The records in stretches. Unless they are `borrowed`, each stretch fits in memory.
+
+        Where a stretch is the start of a batch, `each` has been asked for that batch's records.
+        """
         raise NotImplementedError
 
     def batches(self) -> Iterator[Batch]:
@@ -71,8 +75,7 @@ class InputStream(Stream):
             slow = time.monotonic() - began > _STRIDE_SECONDS
             self._stride = max(taken // 2, 1) if slow else min(2 * self._stride, self._longest)
 
-    def segments(self, each: Each = _each) -> Iterator[Iterable[Any]]:
-        """`each` gives one unit for each record of a batch."""
+    def segments(self, each: Each = records_of) -> Iterator[Iterable[Any]]:
         for item in self._source:
             for stop in self._stops(item):
                 yield from self._one_by_one(item, stop, lambda ours: each(_part(item.batch, ours)))  # noqa: B023
@@ -129,7 +132,7 @@ class RecordStream(Stream):
         self._context = context
         self.borrowed = borrowed
 
-    def segments(self) -> Iterator[Iterable[Any]]:
+    def segments(self, each: Each = records_of) -> Iterator[Iterable[Any]]:
         return self._segments
 
     def batches(self) -> Iterator[Batch]:
@@ -152,8 +155,8 @@ class BatchStream(Stream):
         self._batches = iter(batches)
         self._context = context
 
-    def segments(self) -> Iterator[Iterable[Any]]:
-        return (located(batch, self._context) for batch in self._batches)
+    def segments(self, each: Each = records_of) -> Iterator[Iterable[Any]]:
+        return (located(batch, self._context, each) for batch in self._batches)
 
     def batches(self) -> Iterator[Batch]:
         return self._batches
@@ -167,8 +170,8 @@ class _CountedStream(Stream):
         self._countdown = repeat(True, sys.maxsize)
         self._in_batches = 0
 
-    def segments(self) -> Iterator[Iterable[Any]]:
-        return map(compress, self._stream.segments(), repeat(self._countdown))
+    def segments(self, each: Each = records_of) -> Iterator[Iterable[Any]]:
+        return map(compress, self._stream.segments(each), repeat(self._countdown))
 
     def batches(self) -> Iterator[Batch]:
         for batch in self._stream.batches():
@@ -187,11 +190,11 @@ def counted(stream: Stream, context: TaskContext) -> tuple[Stream, Callable[[], 
     return counting, counting.count
 
 
-def located(batch: Batch, context: TaskContext) -> Iterator[Any]:
+def located(batch: Batch, context: TaskContext, each: Each = records_of) -> Iterator[Any]:
     """The batch's records, such that an error can say where the current one came from."""
     countdown, origin = repeat(True, batch.size), batch.origin
     context.cursor = origin and Cursor(origin.source, origin.position + batch.size, countdown)
-    return compress(batch.each(), countdown)
+    return compress(each(batch), countdown)
 
 
 _MOST_RECORDS = 4096  # In a batch that is stored or written.
@@ -199,7 +202,7 @@ _MOST_RECORDS = 4096  # In a batch that is stored or written.
 
 def in_small_batches(stream: Stream) -> Iterator[Batch]:
     for batch in stream.batches():
-        if batch.size > _MOST_RECORDS and isinstance(batch, Rows):
+        if batch.size > _MOST_RECORDS and not has_arrays(batch):
             for start in range(0, batch.size, _MOST_RECORDS):
                 yield batch.slice(start, min(start + _MOST_RECORDS, batch.size))
         elif batch.size:

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import takewhile
 from typing import NamedTuple, NoReturn, Protocol
 
 from minimr.data.batch import InputBatch
@@ -20,6 +20,7 @@ from minimr.task.context import Task, TaskContext, TaskResult
 from minimr.task.failures import StepError
 from minimr.task.operator import Operator
 from minimr.task.profiler import profiling
+from minimr.task.sharing import only_reads
 from minimr.task.stream import InputStream, Stream, counted
 
 
@@ -53,8 +54,9 @@ class FusedTask(NamedTuple):
     def run(self, context: TaskContext) -> None:
         context.exact_names = self.exact_names
         callers = [operator for operator in self.operators if operator.functions]
-        # An operator that reads ahead makes copies anyway.
-        context.feeds_function = {first for first, second in pairwise(callers) if not second.reads_ahead}
+        context.feeds_function = {
+            own for number, own in enumerate(callers, 1) if _may_change(callers[number:])
+        }
         context.takes = next((own.takes for own in self.operators if own.takes is not None), None)
         batches = self.source.read(context)
         stream: Stream = InputStream(batches, context, self._longest_stride())
@@ -85,6 +87,12 @@ class FusedTask(NamedTuple):
             if operator.reads_ahead and any(later.functions for later in self.operators[number:]):
                 return operator.reads_ahead
         return None
+
+
+def _may_change(callers: Sequence[Operator]) -> bool:
+    """Whether these could change a record that they are given. One that reads ahead works on copies."""
+    given = takewhile(lambda operator: not operator.reads_ahead, callers)
+    return not all(only_reads(function) for operator in given for function in operator.functions)
 
 
 def run_attempt(task: Task, context: TaskContext) -> TaskResult:

@@ -77,7 +77,7 @@ def finder(distinct: Column, is_reused: bool) -> Callable[[Column], Positions]:
 
     def find(keys: Column) -> Positions:
         # Arrow would build its hash table again for each call.
-        if not is_reused and has_arrays(keys):
+        if has_arrays(keys) and (not is_reused or len(distinct) <= 4 * len(keys)):
             found: Positions | None = _in_arrow("find", concat([distinct, keys]), len(distinct))
             if found is not None:
                 return found

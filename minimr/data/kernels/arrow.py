@@ -14,6 +14,7 @@ from datetime import date
 from functools import lru_cache
 from itertools import accumulate
 from math import frexp, isfinite, ldexp
+from operator import itemgetter
 from os.path import commonprefix
 from typing import Any
 
@@ -138,6 +139,11 @@ def values_of(column: Array) -> list[Any]:
     kind = column.type
     if not column.null_count and kind in (pa.int64(), pa.float64()):
         return list(view(column))
+    # Dates, times and decimals are slow to make, so each distinct one is made once.
+    if len(column) > _SAMPLE // 16 and (types.is_temporal(kind) or types.is_decimal(kind)) and is_key(column):
+        encoded = column.dictionary_encode("encode")
+        if 2 * len(encoded.dictionary) < len(column):
+            return list(itemgetter(*view(encoded.indices))(values_of(encoded.dictionary)))
     if not column.null_count and kind == pa.date32():
         return list(map(date.fromordinal, view(pc.add(column.view(pa.int32()), _int32(_EPOCH)))))
     return to_values(column)
@@ -230,7 +236,8 @@ def _comparable(column: Array) -> Array | None:
 
 def _variety(column: Array) -> float:
     """The share of its first values that are new. That tells the quickest way to sort it."""
-    return float(pc.count_distinct(column[:_SAMPLE]).as_py() / _SAMPLE)
+    few = pc.count_distinct(column[: _SAMPLE // 16]).as_py() / (_SAMPLE // 16)
+    return float(few if few < 0.9 else pc.count_distinct(column[:_SAMPLE]).as_py() / _SAMPLE)
 
 
 def _prefixes(column: Array) -> Array | None:

@@ -110,7 +110,9 @@ def plain_texts(column: Array, special: bytes) -> Array | None:
 
 
 def may_start_blank(texts: Array) -> bool:
-    return bool(pc.min(texts).as_py() < "!")
+    characters = _characters(texts)
+    has_spaces = b" " in characters or b"\t" in characters
+    return bool(pc.min(texts).as_py() < "!") if has_spaces else not (lengths(texts) or (0,))[0]
 
 
 def joined(columns: Sequence[Array], delimiter: str, end: str) -> bytes:
