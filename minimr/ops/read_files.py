@@ -9,6 +9,7 @@ from itertools import groupby, islice, takewhile
 from typing import Any, BinaryIO
 
 from minimr.config.spec import Settings, SourceOptions
+from minimr.data.columns import Names
 from minimr.io.formats import format_named, weight_of
 from minimr.io.fs.remote import Url
 from minimr.io.fs.scratch import Scratch
@@ -142,7 +143,7 @@ class FileInput:
         split_size, whole = context.sizing.split_for(self.size), context.demand.whole
         files = self._files if self._files is not None else (yield from self._inspect(self._urgent, context))
         if context.sizing.budget.arrow:
-            files = self._for_arrow(files)
+            files = self._for_arrow(files, context.demand.columns)
         crossed = yield from _scan(files, split_size, context)
         shared, needs = (yield from self._unpack(files, context)) if whole and not self._apart else ({}, ())
         if shared:
@@ -162,9 +163,12 @@ class FileInput:
         splits = plan_splits(pieces, self._options, split_size, self._apart)
         return Splits(splits, needs, _common_folder(self._listed))
 
-    def _for_arrow(self, files: list[Inspected]) -> list[Inspected]:
-        """With layouts that tell the parsers of a large table to use Arrow."""
-        for_arrow = cache(lambda layout: layout._replace(arrow=bool(layout.delimiter and layout.columns)))
+    def _for_arrow(self, files: list[Inspected], wanted: Names) -> list[Inspected]:
+        """With layouts that tell the parsers of a large input to give columns where they can."""
+        names = None if wanted is None or self.uniform else tuple(sorted(map(str, wanted)))
+        for_arrow = cache(
+            lambda layout: layout._replace(arrow=format_named(layout.format).has_lines, wanted=names)
+        )
         total, least = sum(map(weight_of, self._listed)), self._least_for_arrow
         return [
             (file, for_arrow(layout) if (weight_of(file) if self._apart else total) >= least else layout)

@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
-from itertools import compress, islice
+from itertools import islice
+from operator import attrgetter
 from typing import Any, BinaryIO, TextIO
 
 import msgspec
 
 from minimr.data.batch import Batch, Columns, Rows
-from minimr.data.columns import columns_of, find_column
+from minimr.data.columns import columns_of, find_column, present
 from minimr.data.values import is_plain_json, json_line
 from minimr.io.formats import Format, Parsed, format_named
 from minimr.io.formats.lines import Encoder, LineFormat, Parser, head_of
@@ -33,7 +34,12 @@ from minimr.util.units import format_size
 MAX_DEPTH = 200
 _TOO_DEEP = f"The JSON is nested more than {MAX_DEPTH} deep."
 _ESCAPE_OR_MARK = re.compile(r'\\.|["\[\]{}]')
-_ALL_BUT_OPENINGS = bytes(set(range(256)) - set(b"[{\n"))
+_OPENINGS = (
+    bytes.maketrans(b"{", b"["),
+    bytes(set(range(256)) - set(b"[{\n")),
+)  # `translate` leaves only those.
+_TOO_MANY_OPENINGS = b"[" * (MAX_DEPTH + 1)
+_MOST_KEYS = 200
 _SPACE = re.compile(r"[ \t\r\n]*").match
 _decode = msgspec.json.Decoder().decode
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -93,16 +99,16 @@ def _decoder(layout: Layout, exact: bool) -> json.JSONDecoder:
     )
 
 
-def _all_values(data: bytes, layout: Layout) -> list[Any] | None:
-    """None unless every line is one value that msgspec takes, of no great depth."""
+def _shallow_lines(data: bytes, layout: Layout) -> list[bytes]:
+    """Those that are not empty, in UTF-8. Raises ValueError if one is too deep."""
     data = with_line_feeds(data if layout.codec == "utf-8" else layout.decode(data).encode())
-    lines = data.split(b"\n")
-    if max(map(len, lines)) > MAX_DEPTH:
-        openings = data.translate(None, _ALL_BUT_OPENINGS).split(b"\n")
-        suspects = compress(lines, map(MAX_DEPTH.__lt__, map(len, openings)))
-        if any(_too_deep(line.decode()) for line in suspects):
-            return None
-    return list(map(_decode, filter(None, lines)))
+    lines = io.BytesIO(data).readlines()
+    may_be_deep = max(map(len, lines), default=0) > 2 * MAX_DEPTH and _TOO_MANY_OPENINGS in data.translate(
+        *_OPENINGS
+    )
+    if may_be_deep and any(map(_too_deep, map(bytes.decode, lines))):
+        raise ValueError(_TOO_DEEP)
+    return list(filter(b"\n".__ne__, lines)) if b"\n" in lines else lines
 
 
 def _value(line: str, decoder: json.JSONDecoder, position: int, faults: Faults) -> Any:
@@ -123,8 +129,8 @@ def _value(line: str, decoder: json.JSONDecoder, position: int, faults: Faults) 
 
 def decode_lines(layout: Layout, data: bytes, exact: bool = False) -> Parsed:
     with suppress(ValueError, msgspec.DecodeError):
-        if not exact and (values := _all_values(data, layout)) is not None:
-            return Parsed(Rows(values), {})
+        if not exact:
+            return Parsed(Rows(list(map(_decode, _shallow_lines(data, layout)))), {})
     lines, unreadable, _ = parse_lines(layout, data)
     decoder, values = _decoder(layout, exact), []
     faults: Faults = {}
@@ -147,10 +153,31 @@ class JsonParser:
         self._converters = converters(layout)
 
     def __call__(self, data: bytes) -> Parsed:
+        if self._layout.wanted and not self._layout.missing:
+            with suppress(ValueError, msgspec.DecodeError):
+                return self._table(_shallow_lines(data, self._layout))
         batch, faults, _ = decode_lines(self._layout, data)
         return self.typed(
             batch.records(), faults, lambda: decode_lines(self._layout, data, True).batch.records()
         )
+
+    def _table(self, lines: list[bytes]) -> Parsed:
+        """The `wanted` columns, without making dicts. Raises unless all lines are objects with the first one's keys."""
+        if type(first := _decode(lines[0] if lines else b"")) is not dict or len(first) > _MOST_KEYS:
+            raise ValueError
+        keys, types = tuple(first), dict(self._layout.types)
+        names = present(keys, {*(self._layout.wanted or ()), *types}) or ()
+        rows = list(map(_row_decoder(keys, names), lines))
+        columns = {name: list(map(attrgetter(f"field{keys.index(name)}"), rows)) for name in names}
+        faults: Faults = {}
+        for name, kind in types.items():
+            if (key := _key_for(name, first)) is not None:
+                if kind != "float" and float in map(type, columns[key]):
+                    raise ValueError  # See `_convert`.
+                columns[key] = list(self._converters[name].values(columns[key], faults))
+        if not columns:
+            raise ValueError
+        return Parsed(Columns(names, list(columns.values()), len(rows), dict), faults)
 
     def typed(self, values: Sequence[Any], faults: Faults, exactly: Callable[[], Sequence[Any]]) -> Parsed:
         """`exactly` gives the same values with Decimals in place of floats."""
@@ -220,12 +247,22 @@ class JsonEncoder(Encoder):
 
 
 @lru_cache(maxsize=16)
-def _row_class(names: tuple[Any, ...]) -> Any:
-    """msgspec writes its instances as objects, and makes them several times as fast as Python makes dicts."""
+def _row_class(names: tuple[Any, ...], optional: frozenset[str] = frozenset()) -> Any:
+    """msgspec reads and writes its instances as objects, and makes them several times as fast as dicts."""
     if not all(type(name) is str and re.fullmatch(r'[^"\\\x00-\x1f]*', name) for name in names):
         return None
-    fields = [f"field{number}" for number in range(len(names))]
-    return msgspec.defstruct("Row", fields, rename=dict(zip(fields, names)), gc=False)
+    renamed = {f"field{number}": name for number, name in enumerate(names)}
+    fields: Any = [(field, Any, None) if name in optional else field for field, name in renamed.items()]
+    return msgspec.defstruct(
+        "Row", fields, rename=renamed, gc=False, forbid_unknown_fields=True, kw_only=bool(optional)
+    )
+
+
+@lru_cache(maxsize=16)
+def _row_decoder(keys: tuple[str, ...], required: tuple[str, ...]) -> Callable[[bytes], Any]:
+    if not (row := _row_class(keys, frozenset(keys) - set(required))):
+        raise ValueError
+    return msgspec.json.Decoder(row).decode
 
 
 class Json(Format):

@@ -267,20 +267,22 @@ class ChunkReader:
         self._name = name
         self._request = request
 
-    @cached_property
-    def _parse(self) -> Parser:
+    def _parser(self, layout: Layout) -> Parser:
         # Not made before there is data, since a file without records lacks no column.
         columns = self._request.columns
         try:
-            return _shared_parser(self._layout, None if columns is None else tuple(columns))
+            return _shared_parser(layout, None if columns is None else tuple(columns))
         except JobFailed:
-            return line_format(self._layout).parser(self._layout, columns, self._name)
+            return line_format(layout).parser(layout, columns, self._name)
 
     def read(self, chunk: TextChunk, blocks: int) -> Reading:
         request, layout = self._request, self._layout
         if (block := chunk.number) < request.first_block:
             return
-        parsed = self._parse(chunk.data)
+        # The first records stay whole, so that an error about a misspelt column can list the others.
+        parsed = self._parser(layout._replace(wanted=None) if chunk.offset == layout.start else layout)(
+            chunk.data
+        )
         origins = _Origins(chunk, layout, parsed.batch.size)
         place = Place(block, 0, parsed.batch.size, blocks)
         for counter, amount in parsed.passed_over:

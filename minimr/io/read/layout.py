@@ -66,7 +66,8 @@ class Layout(NamedTuple):
     groups: tuple[tuple[int, int], ...] | None = None
     schema: tuple[ColumnType, ...] = ()  # Of each column, if the file says.
     folder_types: tuple[tuple[str, str], ...] = ()  # Of the key=value folders above it, if its manifest says.
-    arrow: bool = False  # Whether its parser is to give Arrow's columns where it can.
+    arrow: bool = False  # Whether the job uses Arrow, whose columns its parser may then give.
+    wanted: tuple[str, ...] | None = None  # Where records have no fixed columns: others may be left out.
 
     @property
     def block(self) -> int:
