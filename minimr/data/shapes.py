@@ -8,15 +8,15 @@ have one shape, and a loop with a line for each field is three times as fast. It
 def loop(records, room, column0, column1):
     for v in records:
         try:
-            if type(v) is not type_v: return [v]
+            if type(v) is not type_v: return room, [v]
             v_0, v_1, = v
-            if type(v_0) is not type_v_0: return [v]
-            if type(v_1) is not type_v_1: return [v]
-        except ValueError: return [v]
+            if type(v_0) is not type_v_0: return room, [v]
+            if type(v_1) is not type_v_1: return room, [v]
+        except ValueError: return room, [v]
         room -= v_0.__sizeof__(); column0.append(v_0)
         column1.append(v_1)
         if room < 0: break
-    return []
+    return room, []
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -92,15 +92,15 @@ def shape_of(value: Any, depth: int = _DEEPEST) -> RecordShape:
 
 
 def source_of(shape: RecordShape) -> str:
-    """A loop that ends when the `room` is used up, or gives the first record that does not fit in a list."""
+    """A loop that ends when the `room` is used up, or at a record that does not fit. It gives both back."""
     tests, appends = [], []
     for variable, own in shape.fields():
         if own.kind is not None:
-            tests.append(f"if type({variable}) is not type_{variable}: return [v]")
+            tests.append(f"if type({variable}) is not type_{variable}: return room, [v]")
         parts = [f"{variable}_{position}" for position in range(len(own.parts))]
         if own.names:
             tests.append(f"{_listed([f'key_{part}' for part in parts])} = {variable}")
-            tests += [f"if key_{part} != name_{part}: return [v]" for part in parts]
+            tests += [f"if key_{part} != name_{part}: return room, [v]" for part in parts]
             values = _listed([f"{variable}[key_{part}]" for part in parts])
             tests.append(f"{_listed(parts)} = {values if own.kind is dict else f'{variable}.values()'}")
         elif parts:
@@ -118,10 +118,10 @@ def source_of(shape: RecordShape) -> str:
         "    for v in records:",
         "        try:",
         *(f"            {test}" for test in tests or ["pass"]),
-        "        except ValueError: return [v]",
+        "        except ValueError: return room, [v]",
         *(f"        {append}" for append in appends),
         "        if room < 0: break",
-        "    return []",
+        "    return room, []",
     ]
     return "\n".join(lines)
 
@@ -131,14 +131,14 @@ def _listed(items: Sequence[str]) -> str:
 
 
 @lru_cache(maxsize=64)
-def loop_for(shape: RecordShape) -> Callable[..., list[Any]]:
+def loop_for(shape: RecordShape) -> Callable[..., tuple[int, list[Any]]]:
     """Types and keys reach the loop as variables, so that no text of the user's becomes code."""
     variables: dict[str, Any] = {"frozen": frozen, "FIXED": FIXED_SIZE_TYPES}
     for variable, own in shape.fields():
         variables[f"type_{variable}"] = own.kind
         variables |= {f"name_{variable}_{position}": name for position, name in enumerate(own.names)}
     exec(compile(source_of(shape), f"{__file__} (written for a shape)", "exec"), variables)
-    loop: Callable[..., list[Any]] = variables["loop"]
+    loop: Callable[..., tuple[int, list[Any]]] = variables["loop"]
     return loop
 
 
@@ -165,17 +165,19 @@ def copied_batches(
         assert shape is not None
         loop, lists = loop_for(shape), [list[Any]() for _ in shape.leaves()]
         # It is copied before anything else runs, and the new shape is sure to fit it.
-        loop(misfits, 0, *lists)
+        room = loop(misfits, memory, *lists)[0]
         if batch:
             yield batch
         most = max(1, min(_MOST_RECORDS, memory // (FIXED_SIZE * (2 + len(lists)))))
-        misfits = loop(islice(records, most), memory, *lists)
+        misfits = loop(islice(records, most - len(misfits) if room >= 0 else 0), room, *lists)[1]
         batch = as_batch(shape.column(iter(lists))) if lists[0] else None
 
 
-def copied_pairs(pairs: Iterable[Any], memory: int) -> Iterator[Sequence[Column]]:
+def copied_pairs(pairs: Iterable[Any], memory: int) -> Iterator[tuple[Column, Column]]:
     """Keys and values. What is no pair, or no key, is refused while the error can still name its record."""
-    return (parts_of(batch, 2) for batch in copied_batches(pairs, memory, _checked_pair))
+    for batch in copied_batches(pairs, memory, _checked_pair):
+        keys, values = parts_of(batch, 2)
+        yield keys, values
 
 
 def _checked_pair(pair: Any) -> tuple[Any, ...]:

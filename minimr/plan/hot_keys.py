@@ -38,7 +38,7 @@ class HotKeys:
         for position, key in enumerate(self.watched):
             records = counted_in_pieces[position] or counted[position]
             count = max(len(pieces[position]), 1)
-            if self._is_hot(records, other_keys):
+            if count > 1 or self._is_hot(records, other_keys):
                 hot_keys.append(
                     HotKey(
                         key="None" if key in null else brief(key),

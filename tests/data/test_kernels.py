@@ -10,6 +10,7 @@ from collections import defaultdict
 from datetime import date, datetime
 from decimal import Decimal
 from fractions import Fraction
+from itertools import pairwise
 
 import numpy
 import pytest
@@ -94,6 +95,47 @@ def test_grouping_and_finding(seed):
         assert list(found) == [positions.get(own, len(firsts)) for own in ranks]
 
 
+UNIQUE = {
+    "floats": lambda rng: rng.choice(
+        [rng.uniform(-1, 1) * 10.0 ** rng.randint(-300, 300)] * 999 + [0.0, -0.0]
+    ),
+    "texts": lambda rng: "".join(rng.choices("\0ab\x7fé\U0001f600", k=rng.choice([0, 3] + [9, 14] * 400))),
+    "texts that start alike": lambda rng: f"https://example.org/{'a' * rng.choice([0, 9])}{rng.random()}",
+    "bytes": lambda rng: rng.randbytes(rng.randint(2, 9)),
+}
+
+
+@pytest.mark.parametrize("kind", UNIQUE)
+@pytest.mark.parametrize("descends", [False, True])
+def test_grouping_keys_that_seldom_repeat(kind, descends):
+    rng = random.Random(0)
+    values = [UNIQUE[kind](rng) for _ in range(5000)]
+    values += values[:50]
+    keys = typed_keys(Descending([values], len(values)) if descends else values, True)
+    order, bounds = kernels.group(take(keys, range(1, len(values))))
+    assert list(order) == sorted(range(len(values) - 1), key=values[1:].__getitem__, reverse=descends)
+    assert len(bounds) - 1 == len(set(values[1:]))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_extremes_are_the_first_least_and_greatest(seed):
+    rng = random.Random(seed)
+    close = [1.0, 1.0 + 2e-16, 1.0 + 5e-16, -1e300], ["prefix-1-a", "prefix-1-b", "prefix-1-ab", "z"]
+    pools = rng.choices([*PLAIN.values(), *close], k=rng.randint(1, 3))
+    values = list(zip(*(rng.choices(pool, k=200) for pool in pools)))
+    bounds = [0, *sorted(rng.sample(range(1, 200), rng.choice([0, 5, 100]))), 200]
+    for pick in (min, max):
+        expected = [pick(range(*own), key=values.__getitem__) for own in pairwise(bounds)]
+        assert list(kernels.extremes(typed(values, True), bounds, pick is max)) == expected
+
+
+def test_repeated_dates_times_and_decimals_come_back_as_they_were():
+    pyarrow = pytest.importorskip("pyarrow")
+    for pool in (PLAIN["date"], [datetime(2026, 2, 1, 3), datetime.min], [Decimal("1.50"), Decimal("-0.01")]):
+        values = [*pool, None] * 200
+        assert exactly(values_of(pyarrow.array(values)[1:])) == exactly(values[1:])
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_members(seed):
     rng = random.Random(seed)
@@ -101,6 +143,7 @@ def test_members(seed):
     chosen = rng.choices(range(20), k=rng.choice([0, 1, 40]))
     assert tuple(map(list, arrow.members(bounds, chosen))) == python.members(bounds, chosen)
     assert list(arrow.bounds_of(bounds, chosen)) == python.bounds_of(bounds, chosen)
+    assert list(arrow.group_numbers(bounds)) == python.group_numbers(bounds)
 
 
 NUMBERS = {

@@ -132,7 +132,7 @@ def decode_lines(layout: Layout, data: bytes, exact: bool = False) -> Parsed:
         if not exact:
             return Parsed(Rows(list(map(_decode, _shallow_lines(data, layout)))), {})
     lines, unreadable, _ = parse_lines(layout, data)
-    decoder, values = _decoder(layout, exact), []
+    decoder, values = _decoder(layout, exact), list[Any]()
     faults: Faults = {}
     for number, line in enumerate(lines.records()):
         if number in unreadable:
