@@ -121,16 +121,23 @@ class Aggregation(Node):
             row = GivenSource([ship(Rows([Row(zip(self.results, several.of_nothing()))]))], [0])
             records = Records([Pipeline([SourceSpec(row)], 0, (line,), kind="reduce", step=context.step)])
         if summaries:
-            records = context.apply(records, Summarise(summaries, self.key_names))
+            own = [self.results[name][1] for name in summaries]
+            called = [reducer.finish if isinstance(reducer, Aggregate) else reducer for reducer in own]
+            records = context.apply(records, Summarise(summaries, called, self.key_names))
         return records._replace(columns=self._schema(inputs[0].schema), uniform=True)
 
 
 class Summarise(Map):
     """Skips the rows for which an `Aggregate` of the user's has failed, and finishes the others."""
 
-    def __init__(self, functions: Mapping[str, Function], key_names: Sequence[str]) -> None:
+    name = "aggregate"
+
+    def __init__(
+        self, functions: Mapping[str, Function], called: Sequence[Any], key_names: Sequence[str]
+    ) -> None:
+        """`called` are the user's own functions behind these."""
         super().__init__(partial(summarised, functions))
-        self.functions = list(functions.values())
+        self.functions = called
         self._names = list(functions)
         self._key_names = key_names
 

@@ -107,11 +107,11 @@ class Group(Node):
         )
         if isinstance(built_in, UserAggregate):
             groups = context.apply(groups, LoadValues(False, were_combined=True))
-            return context.apply(groups, Reduce(partial(_finished, built_in.own)))
+            return context.apply(groups, Reduce(partial(_finished, built_in.own), built_in.own))
         if not callable(reducer):
             return groups
         groups = context.apply(groups, LoadValues(self.sort_values, bool(self.combine)))
-        return context.apply(groups, Reduce(reducer))
+        return context.apply(groups, Reduce(reducer, self.reducer))
 
     def prepare(self, context: PlanContext) -> None:
         context.note_shuffle(in_order=self.in_order)
@@ -204,7 +204,8 @@ class GroupSource(NamedTuple):
                         break
                     place = part.place(len(groups.keys), start)
                     if aggregate:
-                        yield InputBatch(place, self._aggregated(aggregate, some, part, context))
+                        item = InputBatch(place, self._aggregated(aggregate, some, part, context))
+                        yield item if self.names else item._replace(describe=_on_the_key)
                     else:
                         values = list(some.tuples()) if isinstance(data, Slice) else [data]
                         yield InputBatch(
@@ -239,6 +240,12 @@ class GroupSource(NamedTuple):
 class Reduce(FlatMap):
     name = role = "reduce"
     by_key = True
+
+    def __init__(self, function: Function, given: object = None) -> None:
+        """If the job has `given` an `Aggregate`, its methods are what the profiler is to time."""
+        super().__init__(function)
+        if isinstance(given, Aggregate):
+            self.functions = given.finish, given.add
 
     def caller(self, context: TaskContext) -> Callable[[Any], Any]:
         function = self.function

@@ -158,7 +158,8 @@ class Diagnosis:
         for key in stage.whole_keys:
             if key.task in wait.tasks and key.seconds >= max(wait.seconds, seconds / 2) / 2:
                 # A lighter key's reducer can end last just by starting later.
-                heaviest = stage.whole_keys[0]
+                if (heaviest := stage.whole_keys[0]).task not in wait.tasks:
+                    cost = f"Waiting for the last reducer cost {duration(wait.seconds)}."
                 return self._hot_key(step, heaviest, min(wait.seconds, heaviest.task.seconds), cost)
         one_item = any(own.time_of(item) >= seconds / 2 for own in wait.tasks for item in own.slowest)
         if one_item or stage.takeovers or COMPRESSED.search(task.record.get("input", "")):
@@ -487,11 +488,12 @@ class Diagnosis:
                 limit.advice or advice,
             )
         if waits:
+            more = f"{'Raise' if has_threads else 'Set'} `threads`" if can_thread else "Raise `workers`"
             # Only the task's own thread is watched, and only Linux tells.
             is_sure = not has_threads and all("core_wait" in task.record for task in tasks)
             return (
                 f"It mostly waited{' in its calls, and not for a core' if is_sure else ''}. {line}",
-                f"Raise `{'threads' if can_thread else 'workers'}` if it waits for a server or disk"
+                f"{more} if it waits for a server or disk"
                 + ("." if is_sure else ", but not if it waited for a free core."),
             )
         if activity.kind != "function":

@@ -10,6 +10,10 @@ from minimr.report.words import about, counted, name_of
 
 MOST_WORKERS = 100_000
 _WAITS_BELOW = 0.25  # The share of its time on a core, under which a task counts as waiting.
+_LOADING_CPU, _TASK_CPU = (
+    0.008,
+    0.003,
+)  # About what a warm worker takes to load a job, and any to begin a task.
 
 
 class Forecast:
@@ -24,8 +28,13 @@ class Forecast:
         self._cores = run.run.get("cores") if waits else None
         start_cpu = max((worker.get("start_cpu", 0) for worker in run.run.get("workers", ())), default=0)
         # A worker can have been started for an earlier job, and have had no task in it.
-        self._start_cpu = start_cpu if account.serial.get(START_UP, 0) > start_cpu / 2 else 0
-        self._stages = [StageModel(stage, self.workers) for stage in run.stages if stage.done]
+        is_cold = 0 < start_cpu / 2 < account.serial.get(START_UP, 0)
+        self._start_cpu = start_cpu if is_cold else _LOADING_CPU
+        stages = [stage for stage in run.stages if stage.done]
+        self._stages = [StageModel(stage, self.workers) for stage in stages]
+        by_kind = {(stage.step, stage.kind): model for stage, model in zip(stages, self._stages)}
+        ends = ((by_kind.get((step, "map")), by_kind.get((step, "reduce"))) for step in run.steps)
+        self._shuffles = [(maps, reducers) for maps, reducers in ends if maps and reducers]
         # What the model misses on the run's own workers, such as gaps between tasks, is shared like work.
         self._missed = run.seconds - sum(part.seconds for part in self._modelled(self.workers))
 
@@ -38,7 +47,9 @@ class Forecast:
 
             start_up = self._account.serial.get(START_UP, 0)
             seconds += max(self._start_cpu * more_turns(MOST_WORKERS), -start_up)
-            seconds += sum(own.import_cpu * max(more_turns(own.busy(workers)), 0) for own in self._stages)
+            seconds += sum(
+                (own.import_cpu + _TASK_CPU) * max(more_turns(own.busy(workers)), 0) for own in self._stages
+            )
         return seconds
 
     @property
@@ -70,4 +81,5 @@ class Forecast:
         serial = [
             TimeShare(seconds, name_of(activity.kind)) for activity, seconds in self._account.serial.items()
         ]
-        return serial + [part for stage in self._stages for part in stage.parts(workers)]
+        merging = [reducers.more_merging(maps, workers) for maps, reducers in self._shuffles]
+        return serial + merging + [part for stage in self._stages for part in stage.parts(workers)]

@@ -39,7 +39,10 @@ class StageModel:
         used = len({task.worker for task in stage.done})
         # Each worker pays these once, however many there are.
         self._imports, self._setup = (self._spent(kind) / used for kind in ("start-up", "setup"))
-        self.import_cpu = min(self._imports, sum(task.record["cpu"] for task in stage.done) / used)
+        cpu, for_core = (
+            sum(task.record.get(name, 0) for task in stage.done) for name in ("cpu", "core_wait")
+        )
+        self.import_cpu = min(self._imports * cpu / (cpu + for_core or 1), cpu / used)
         by_function: dict[tuple[str, ...], list[CallsRecord]] = {}
         for calls in (own for task in stage.done for own in task.record.get("calls", ())):
             if all(calls[count] for count in ("calls", "records", "threads", "size")):
@@ -84,6 +87,25 @@ class StageModel:
             named._replace(seconds=seconds),
         ]
 
+    def more_merging(self, maps: "StageModel", workers: int) -> TimeShare:
+        """For reducers: more `maps` combine fewer values each, which leaves more states to be merged here."""
+        states, tasks, values = self._stage.records_in, len(maps._stage.done), maps._stage.records_out
+        if tasks < 2 or not self._stage.units < states < values:
+            return TimeShare(0, "")
+        repeats = (states - self._stage.units) / (
+            tasks - 1
+        )  # The keys that one more map has in common with others.
+        more = min(repeats * max(maps.busy(workers) - tasks, 0), values - states)
+        each = self._spent("function", "combine") / states
+        # A reducer that takes as long for a state as the combiner did for a value probably does the same work.
+        reducing, combining = self._spent("function", "reduce") / states, maps._closing / values
+        each += reducing if combining / 1.5 < reducing < combining * 1.5 else 0
+        step, seconds = self._stage.step.record, more * each
+        if step.get("reducer") == "combiner":  # It is not called for a key of which a map has just one value.
+            alone = 2 * (states + more) - values + sum(hot["records"] for hot in step["hot_keys"])
+            seconds -= min(max(alone, 0), more) * combining
+        return TimeShare(max(seconds, 0) / self.busy(workers), "merging what the maps have combined")
+
     def limit(self) -> TimeShare | None:
         """What holds the stage up, if four times the workers would not take a quarter off its time."""
         now, then = (sum(own.seconds for own in self.parts(times * self._workers)) for times in (1, 4))
@@ -97,9 +119,9 @@ class StageModel:
             most = max(first, min(pieces, self._units))
         return min(workers, self._concurrency or workers, most)
 
-    def _spent(self, kind: str) -> float:
+    def _spent(self, kind: str, role: str | None = None) -> float:
         spent = (entry for task in self._stage.done for entry in task.spent.items())
-        return sum(seconds for activity, seconds in spent if activity.kind == kind)
+        return sum(seconds for found, seconds in spent if found.kind == kind and role in (None, found.role))
 
     def _slow_calls(self) -> Iterator[TimeShare]:
         """Those that took longer than the usual one, and not for a key's many records."""
