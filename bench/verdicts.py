@@ -1,7 +1,7 @@
 """Does the report find a cause that has been planted in a random step of a random chain?
 
-Each job is a generated module. One line of it has a cost that is first measured alone. The headline must name that
-line's step, with its seconds to within 25%, and must give that line or none.
+Each job is a generated module with one costly line. It runs without that cost and with it, and the difference is the
+true cost. The headline must name the line's step, with its seconds to within 25%, and must give that line or none.
 """
 
 import argparse
@@ -128,17 +128,12 @@ def generated(rng: random.Random) -> Plan:
     )
 
 
-def calibrated(module: Any, seconds: float, sleeps: bool) -> float:
-    """Makes the planted line take about so long, and gives how long it does take."""
-    if sleeps:
-        module.prepare(int(seconds * 1e6))
-        return seconds + 7e-5  # The system's timers are that late.
-    size = 1000
-    for aim in (min(seconds, 1e-3), min(seconds, 0.05)):
+def size_for(module: Any, seconds: float, sleeps: bool) -> int:
+    """That which makes the planted line take about so long."""
+    size = int(seconds * 1e6) if sleeps else 1000
+    for aim in () if sleeps else (min(seconds, 1e-3), seconds):
         size = max(int(size * aim / _time_of(module, size)), 1)
-    taken, times = _time_of(module, size), max(round(seconds / 0.05), 1)
-    module.prepare(size * times)
-    return taken * times
+    return size
 
 
 def _time_of(module: Any, size: int) -> float:
@@ -146,23 +141,20 @@ def _time_of(module: Any, size: int) -> float:
     began, calls = time.thread_time(), 0
     while (taken := time.thread_time() - began) < 0.03:
         for _ in range(more := calls + 1):
-            module.cost(1)
+            module.cost(1000)
         calls += more
     return taken / calls
 
 
-def judged(plan: Plan, each: float, record: Any) -> tuple[str, str, list[bool]]:
-    """The headline, the true seconds, and whether the step, the seconds and the line are right."""
-    finding, true = Verdict(record).finding, each * plan.calls / plan.overlap
-    if not plan.sleeps:  # On a busy machine, the same work takes longer.
-        tasks = [task for step in record["steps"] for task in step["tasks"]]
-        true *= 1 + sum(task.get("core_wait", 0) for task in tasks) / sum(task["cpu"] for task in tasks)
+def judged(plan: Plan, record: Any, true: float) -> tuple[str, list[bool]]:
+    """The headline, and whether the step, the seconds and the line are right."""
+    finding = Verdict(record).finding
     took = re.search(r"took ([\d.]+) (m?s)", finding.headline)
     claimed = float(took[1]) / (1000 if took[2] == "ms" else 1) if took else 0
     line = re.search(r"Line (\d+) of", finding.detail)
     is_line_right = not line or plan.source.splitlines()[int(line[1]) - 1].endswith(PLANTED)
     marks = [finding.step == plan.step, abs(claimed / true - 1) <= 0.25, is_line_right]
-    return f"{finding.headline}{f' Line {line[1]}.' if line else ''}", f"{true:.2f} s", marks
+    return f"{finding.headline}{f' Line {line[1]}.' if line else ''}", marks
 
 
 def main() -> None:
@@ -183,10 +175,16 @@ def main() -> None:
             Path(folder, f"planted_{number}.py").write_text(plan.source)
             importlib.invalidate_caches()
             module = importlib.import_module(f"planted_{number}")
-            each = calibrated(module, WALL_SECONDS * plan.overlap / plan.calls, plan.sleeps)
-            headline, true, marks = judged(plan, each, engine.run(module.chain()).record)
+            size = size_for(module, WALL_SECONDS * plan.overlap / plan.calls, plan.sleeps)
+            module.prepare(1)
+            without = engine.run(module.chain()).record
+            module.prepare(size)
+            record = engine.run(module.chain()).record
+            headline, marks = judged(plan, record, true := record["seconds"] - without["seconds"])
             all_marks.append(marks)
-            rows.append([str(number), plan.title, headline, true, *("yes" if ok else "NO" for ok in marks)])
+            rows.append(
+                [str(number), plan.title, headline, f"{true:.2f} s", *("yes" if ok else "NO" for ok in marks)]
+            )
             print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     print_table(["Job", "The cause", "The headline", "Its cost", "Step", "Seconds", "Line"], rows)
     steps, seconds, lines = map(sum, zip(*all_marks))

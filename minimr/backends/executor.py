@@ -149,6 +149,7 @@ def _committing(context: TaskContext, seconds: float | None) -> Iterator[None]:
     def wait(seconds: float) -> None:
         tracker = context.tracker
         while not over.wait(max(seconds - context.elapsed(), seconds / 20, 0.005)):
+            context.look()
             if context.elapsed() >= _WORK_PER_PREPARATION * tracker.preparation():
                 tracker.wind_down()
                 return

@@ -144,6 +144,7 @@ class Worker:
 
     def receive(self, message: Any) -> None:
         """Called on the control thread, which does what cannot wait for the running task."""
+        self._look()
         match message:
             case m.Answer(number, value):
                 if waiting := self._answers.pop(number, None):
@@ -161,6 +162,10 @@ class Worker:
             case _:
                 self._inbox.put(message)
 
+    def _look(self) -> None:
+        if current := self._current:
+            current[0].look()
+
     def _listen(self) -> None:
         try:
             while True:
@@ -174,6 +179,7 @@ class Worker:
         while self._busy.wait():
             then, cpu = time.monotonic(), time.process_time()
             time.sleep(_HEARTBEAT_SECONDS)
+            self._look()
             with self._sending:
                 if self._current:
                     self._report(*self._current, (time.process_time() - cpu) / (time.monotonic() - then))

@@ -31,7 +31,7 @@ class ValueKey:
 
         def timed(function: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
             meter = context.meter(step, "key", [function])
-            meter.on_slow = lambda _, seconds: context.slowest.add(context.origin, seconds)
+            meter.on_slow = lambda values, origin, seconds: context.slowest.add(context.origin, seconds)
             return meter.result(lambda values: [function(value) for value in values], values)
 
         def keys_of(values: Column) -> Column:

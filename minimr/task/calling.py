@@ -111,10 +111,11 @@ class Calling(Operator):
         return None if self.reads_ahead else origin
 
     def meter(self, context: TaskContext) -> Meter:
+        def on_slow(record: Any, origin: Origin | None, seconds: float) -> None:
+            context.slowest.add(self.item(record, origin or context.origin), seconds)
+
         meter = context.meter(self.step, self.name, self.functions)
-        meter.on_slow = lambda record, seconds: context.slowest.add(
-            self.item(record, context.origin), seconds
-        )
+        meter.on_slow = on_slow
         return meter
 
     def apply(self, stream: Stream, context: TaskContext) -> Stream:
@@ -187,6 +188,7 @@ class Calling(Operator):
         ):
             return None
         meter, each = self.meter(context), starmap if self.by_key else map
+        meter.yields = True
         turns = meter.in_turns(records, function, partial(meter.outputs, self.caller(context)))
         return chain.from_iterable((each if call is function else map)(call, some) for call, some in turns)
 

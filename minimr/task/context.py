@@ -172,6 +172,12 @@ class TaskContext:
     def elapsed(self) -> float:
         return time.monotonic() - self._began
 
+    def look(self) -> None:
+        """To be called by any thread of the engine's as it wakes, while the profiler has put its own `look` here.
+
+        Only the first thread to get the GIL after a long operator sees the task where that has ended.
+        """
+
     def meter(self, step: str, role: str, functions: Sequence[Any]) -> Meter:
         """For the user's functions that the step calls in this role. Without `profile`, it has none to time."""
         key = step, role, *map(id, functions)

@@ -24,7 +24,7 @@ Item = Origin | str  # A record, or the words for a key.
 
 GOLDEN_RATIO = 0.618034  # Its multiples vary a gap, so that it never falls in step with the data.
 _GAP, _GAP_PER_READING = 1e-3, 1.5e-4  # Between timed calls, so that timing costs under 1%.
-_MOST_GAPS = 20  # A timed call stands for no more time than so many gaps.
+_MOST_GAPS = 50  # A timed call stands for no more time than so many gaps.
 _MOST_READINGS = 1000  # For the outputs of one call. Samples must do for the rest.
 _TRACED_SECONDS = 3e-6  # The lines of a quicker function cannot be timed.
 _SLOW_SECONDS, _MOST_SLOW = 0.04, 3
@@ -63,12 +63,13 @@ class Meter:
             own for own in functions if not (code := code_of(own)) or not is_engine_file(code.co_filename)
         ]
         self.codes = set(filter(None, map(code_of, self.functions)))
+        self.yields = False  # Whether its outputs go straight from a generator function to their reader.
         self.lines = LineTimer(self.codes)
         self.timed_seconds = self.untimed_seconds = 0.0
         self._calls = 0  # Up to the last timed one.
         self.read_at = self._ended_at = perf_counter()  # The first is infinite while the clock runs.
-        # Is given the record and the seconds of each call that is not quick.
-        self.on_slow: Callable[[Any, float], None] = lambda record, seconds: None
+        # Hears of each call that is not quick. Without an origin, the task is still at that record.
+        self.on_slow: Callable[[Any, Origin | None, float], None] = lambda record, origin, seconds: None
         self._untimed, self._planned = repeat(True, 0), 0  # The calls before the next timed one.
         self._stands_for = 0
         self._spent, self._readings, self._is_traced = 0.0, 0, False  # Of the current call.
@@ -155,7 +156,7 @@ class Meter:
             self.untimed_seconds += min(self._stands_for * spent, _MOST_GAPS * gap)
             self._stands_for = 0
         if spent > _GAP / 10:
-            self.on_slow(record, spent)
+            self.on_slow(record, None, spent)
         # A task's first calls say little about its pace, so the stretches grow slowly.
         untimed = min(gap * calls / (now - self._ended_at + 1e-9), self._calls / 10)
         self._planned = int(untimed * (0.5 + self._calls * GOLDEN_RATIO % 1))

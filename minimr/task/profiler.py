@@ -59,9 +59,11 @@ def profiling(task: Task, context: TaskContext) -> Iterator[None]:
         return
     sampler = Sampler(task, context, sys._getframe(2).f_code)  # The caller's, past `contextmanager`.
     try:
+        vars(context)["look"] = sampler.look
         sampler.start()
         yield
     finally:
+        del vars(context)["look"]
         context.result.profile = sampler.stop()
 
 
@@ -80,6 +82,9 @@ class Sampler:
         self._usual_switch = sys.getswitchinterval()
         self._threads = _thread._count() + 1
         self._core_wait = core_wait()
+        self._looks, self._has_stopped = context.attempt, False
+        first_gap = _SHORTEST_GAP * (self._looks * GOLDEN_RATIO % 1)
+        self._plan_look(time.perf_counter(), time.process_time(), first_gap)
         # By the meter in whose time they were taken, or None for the engine's.
         self._samples: defaultdict[Meter | None, defaultdict[Spent, float]] = defaultdict(_totals)
         self._in_untimed_calls: defaultdict[Meter, float] = defaultdict(float)
@@ -95,37 +100,51 @@ class Sampler:
             sys.setswitchinterval(_SWITCH_SECONDS if wanted else self._usual_switch)
 
     def _sample(self) -> None:
-        began = last = time.perf_counter()
-        looks = self._context.attempt
-        gap, cpu = _SHORTEST_GAP * (looks * GOLDEN_RATIO % 1), time.process_time()
-        due = last + gap
-        while not self._running.acquire(timeout=gap):
-            now = time.perf_counter()
-            with self._looking, suppress(Exception):
-                if not self._running.locked():
-                    return
-                is_late = min(now - due, time.process_time() - cpu - gap) > _LATE_SECONDS
-                _without_collection(partial(self._take_sample, last, due, now, is_late, looks))
-                # Threads that the job has started would lose time by taking turns so often.
-                self._switch_quickly(_thread._count() <= self._threads)
-            looks, last, cpu = looks + 1, now, time.process_time()
-            usual = min(max((now - began) / 10, _SHORTEST_GAP), _LONGEST_GAP)
-            gap = usual * (0.5 + looks * GOLDEN_RATIO % 1)
-            due = time.perf_counter() + gap
+        while not self._running.acquire(timeout=max(self._due - time.perf_counter(), 0)):
+            self.look()
 
-    def _take_sample(self, last: float, due: float, now: float, is_late: bool, turn: int) -> None:
-        """It stands for all the time since the `last`."""
-        context, seconds = self._context, now - last
-        frames, phases = sys._current_frames(), context.result.phases
+    def look(self) -> None:
+        """Takes a sample if one is due."""
+        now = time.perf_counter()
+        with self._looking:
+            if now < self._due or self._has_stopped:
+                return
+            cpu = time.process_time()
+            with suppress(Exception):
+                _without_collection(partial(self._take_sample, now, cpu - self._cpu))
+            # Threads that the job has started would lose time by taking turns so often.
+            self._switch_quickly(_thread._count() <= self._threads)
+            self._looks += 1
+            usual = min(max(self._context.elapsed() / 10, _SHORTEST_GAP), _LONGEST_GAP)
+            self._plan_look(now, cpu, usual * (0.5 + self._looks * GOLDEN_RATIO % 1))
+
+    def _plan_look(self, last: float, cpu: float, gap: float) -> None:
+        """From the start of the last, so that a look which a long operator has interrupted is followed at once."""
+        self._last, self._due, self._cpu = last, last + gap, cpu
+
+    def _take_sample(self, now: float, cpu: float) -> None:
+        """It stands for all the time since the last, of which the process has computed for `cpu` seconds."""
+        context, seconds, delay, turn = self._context, now - self._last, now - self._due, self._looks
+        frames, origin, phases = sys._current_frames(), context.origin, context.result.phases
         read_at = {meter: meter.read_at for meter in list(context.meters.values()) if meter.functions}
         del frames[_thread.get_ident()]  # Or it would refer to itself.
         stack = stack_of(frames.pop(self._thread), self._outermost)
+        held_up = min(delay, cpu - (seconds - delay))  # By an operator or a call into C.
         # The time before a function's entry was not spent in it.
         entered = [stack.pop(0)] if stack and stack[0].instruction == "RESUME" else []
-        if self._reader.users(entered) and not self._reader.users(stack):
-            return
+        is_entry = bool(self._reader.users(entered)) and not self._reader.users(stack)
         timed = next((meter for meter, moment in read_at.items() if moment == inf), None)
-        meter = timed or self._reader.meter_in(stack)
+        meter = None if is_entry else timed or self._reader.meter_in(stack)
+        # The engine's loops allow a look after each call. Only a generator's `yield` leads straight on.
+        generators = [own for own in read_at if own.yields]
+        if not meter and origin and held_up > _LONGEST_GAP and len(generators) == 1:
+            meter, timed, stack = generators[0], None, []
+        elif is_entry:
+            return
+        if meter and not (timed or is_entry) and (age := now - read_at[meter]) > _SHORTEST_GAP / 2:
+            loop = next((frame for frame in stack if frame.kind == "call"), None)
+            meter.on_slow(loop and loop.live.f_locals.get("record"), origin, min(seconds, age))
+        is_in_doubt = held_up > _LATE_SECONDS
         for pacer in list(context.pacers.values()):
             if meter and pacer.function == (meter.step, meter.role):
                 # Each sample stands for one of the step's threads.
@@ -135,20 +154,19 @@ class Sampler:
                     return
                 if pacer.threads:
                     stack = stack_in_call(meter, frames.values(), turn)
+                    # A thread that computes has stopped at a call, which need not be where its time went.
+                    is_in_doubt = cpu > seconds / 4 and bool(self._reader.users(stack[:1]))
         activity, line = self._reader.read(stack, meter, phases[-1][0] if phases else "")
-        self._samples[meter][activity, None if is_late else line] += seconds
-        if meter and not timed:
-            if (age := now - read_at[meter]) > _SHORTEST_GAP / 2:
-                loop = next((frame for frame in stack if frame.kind == "call"), None)
-                meter.on_slow(loop and loop.live.f_locals.get("record"), min(seconds, age))
-            # A quick call that lets go of the GIL, as for a file's size, draws the looks that are due around it.
-            if now - due > _SWITCH_SECONDS or _stays_in_call(meter):
-                self._in_untimed_calls[meter] += seconds
+        self._samples[meter][activity, None if is_in_doubt else line] += seconds
+        # A quick call that lets go of the GIL, as for a file's size, draws the looks that are due around it.
+        if meter and not timed and (delay > _SWITCH_SECONDS or _stays_in_call(meter)):
+            self._in_untimed_calls[meter] += seconds
 
     def stop(self) -> Profile | None:
         if os.getpid() != self._process:  # A fork has no sampling thread, and may have copied a held lock.
             return None
         with self._looking:
+            self._has_stopped = True
             self._running.release()
             self._switch_quickly(False)
         elapsed, slowest = self._context.elapsed(), []
@@ -183,7 +201,8 @@ class Sampler:
 
     def _of_function(self, meter: Meter, seconds: float) -> list[tuple[Spent, float]]:
         function, code = function_of(meter), code_of(meter.functions[0])
-        parts = _divided(seconds, self._samples[meter] or {(function, None): 1})
+        samples: Mapping[Spent, float] = self._samples[meter] or {(function, None): 1}
+        parts = _divided(seconds, samples)
         own = sum(seconds for (activity, _), seconds in parts if activity == function)
         lines = meter.lines.shares(own / max(meter.calls, 1)) if len(meter.functions) == 1 else {}
         if not lines and code and code.co_name == "<lambda>":

@@ -74,8 +74,8 @@ class StackReader:
         self._reading = source or "read"  # What a reducer reads is the shuffle's, and not the job's input.
 
     def users(self, stack: Stack) -> Stack:
-        codes = {code for meter in list(self._meters) for code in meter.codes}
-        return [frame for frame in stack if is_users_file(frame.code.co_filename) or frame.code in codes]
+        codes = {id(code) for meter in list(self._meters) for code in meter.codes}  # Hashing code is slow.
+        return [frame for frame in stack if is_users_file(frame.code.co_filename) or id(frame.code) in codes]
 
     def meter_in(self, stack: Stack) -> Meter | None:
         """That of the call which is under way, if any."""
