@@ -171,12 +171,6 @@ def canonical(key: Key) -> Key:
     return key
 
 
-def is_simple(key: Key) -> bool:
-    """A quick test for the commonest keys: valid, free of NaN, and such that two `compare_natively`."""
-    parts = key if type(key) is tuple else (key,)
-    return SIMPLE_TYPES.issuperset(map(type, parts)) and not any(map(ne, parts, parts))
-
-
 def compare_natively(keys: Sequence[Key]) -> bool:
     """Whether `<` on any two of these keys either agrees with `rank` or raises TypeError."""
     if by_position := items_by_position(keys):

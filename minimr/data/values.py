@@ -83,6 +83,10 @@ def texts_of(column: Sequence[Any], format: str) -> Sequence[str]:
         return column
     if kinds <= {int, float} and len(column) > _FEW_NUMBERS and (texts := _number_texts(column)):
         return texts
+    if kinds == {date} and len(column) > _FEW_NUMBERS:
+        import msgspec
+
+        return msgspec.json.encode(column).decode()[2:-2].split('","')
     if kinds <= _PLAIN:
         return list(map(str, column))
     if kinds <= _PLAIN_OR_NONE:

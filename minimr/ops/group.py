@@ -37,9 +37,9 @@ from minimr.plan.settings import PlanStep
 from minimr.plan.shuffle import Shuffle
 from minimr.plan.stages import Done, Planning
 from minimr.shuffle.aggregate import Aggregate
+from minimr.shuffle.counting import count_ones
 from minimr.shuffle.groups import Groups
-from minimr.shuffle.int_totals import add_up_ints
-from minimr.shuffle.map_output import CombiningSorter, ExternalSorter, sorter_for
+from minimr.shuffle.map_output import CombiningSorter, sorter_for
 from minimr.shuffle.reader import KeyRange, Slice, SpilledGroup
 from minimr.shuffle.runs import Routing
 from minimr.shuffle.slices import NumberedSlice, merged, read_slices, rows_in
@@ -152,25 +152,21 @@ class GroupSink(NamedTuple):
 
     def write(self, stream: Stream, context: TaskContext) -> None:
         sorter = sorter_for(context, self.routing, self.aggregate)
-        for keys, values in self._columns(stream, sorter, context):
+        if self.key is None:
+            records = stream.records()
+            if type(self.aggregate) is Sum and isinstance(sorter, CombiningSorter):
+                records = count_ones(records, sorter, context)
+            pairs = copied_pairs(records, context.budget.batch)
+        else:
+            reader = FieldReader([*self.key.fields, *self.value.fields], self.step, context)
+            pairs = reader.pairs(stream, self.key, self.value)
+        for keys, values in pairs:
             context.result.records_out += len(keys)
             with context.at(None):
                 sorter.add(
                     keys, values if context.uses_arrow or not has_arrays(values) else values_of(values)
                 )
         sorter.close()
-
-    def _columns(
-        self, stream: Stream, sorter: ExternalSorter, context: TaskContext
-    ) -> Iterator[tuple[Column, Column]]:
-        if self.key is not None:
-            return FieldReader([*self.key.fields, *self.value.fields], self.step, context).pairs(
-                stream, self.key, self.value
-            )
-        pairs = stream.records()
-        if type(self.aggregate) is Sum and isinstance(sorter, CombiningSorter):
-            pairs = add_up_ints(pairs, sorter, context)
-        return copied_pairs(pairs, context.budget.batch)
 
 
 @tagged("shuffle")

@@ -7,6 +7,7 @@ No Python value is passed to pyarrow itself, since `pyarrow.array` and `pyarrow.
 pandas. Positions come and go as memory views, which Python reads like lists and Arrow without a copy.
 """
 
+import struct
 import sys
 from array import array
 from collections.abc import Sequence
@@ -66,13 +67,12 @@ def from_values(values: Sequence[Any], kinds: set[type]) -> Array | None:
         if kind is str or kind is bytes:
             return _texts(values, kind)
         if kind is date:
-            return pc.subtract(
-                _over(array("i", map(date.toordinal, values)), pa.int32()), _int32(_EPOCH)
-            ).view(pa.date32())
+            days = _numbers(list(map(date.toordinal, values)), "i", pa.int32())
+            return pc.subtract(days, _int32(_EPOCH)).view(pa.date32())
         if kind is bool:
             return _over(bytes(values), pa.uint8()).cast(pa.bool_())
-        return _over(array("q" if kind is int else "d", values), _PLAIN[kind])
-    except (OverflowError, UnicodeEncodeError):  # An integer beyond 64 bits, or a lone surrogate.
+        return _numbers(values, "q" if kind is int else "d", _PLAIN[kind])
+    except (struct.error, UnicodeEncodeError):  # An integer beyond 64 bits, or a lone surrogate.
         return None
 
 
@@ -92,8 +92,15 @@ def _texts(values: Sequence[Any], kind: type) -> Array | None:
 
 def _between(data: bytes, offsets: Sequence[int], kind: Any) -> Array:
     return pa.Array.from_buffers(
-        kind, len(offsets) - 1, [None, pa.py_buffer(array("i", offsets)), pa.py_buffer(data)]
+        kind,
+        len(offsets) - 1,
+        [None, pa.py_buffer(struct.pack(f"{len(offsets)}i", *offsets)), pa.py_buffer(data)],
     )
+
+
+def _numbers(values: Sequence[Any], code: str, kind: Any) -> Array:
+    """`struct` packs them four times as fast as `array` does."""
+    return _over(memoryview(struct.pack(f"{len(values)}{code}", *values)).cast(code), kind)  # type: ignore[call-overload]
 
 
 def _over(buffer: Any, kind: Any) -> Array:
@@ -106,7 +113,8 @@ def integers(numbers: Any) -> Array:
     if type(numbers) is range and len(numbers) > 256:
         steps = pa.repeat(_int(numbers.step), len(numbers))
         return pc.cumulative_sum(steps, start=integers([numbers.start - numbers.step])[0])
-    return _over(numbers if isinstance(numbers, (memoryview, array)) else array("q", numbers), pa.int64())
+    is_packed = isinstance(numbers, (memoryview, array))
+    return _over(numbers, pa.int64()) if is_packed else _numbers(numbers, "q", pa.int64())
 
 
 @lru_cache(maxsize=64)
@@ -120,7 +128,7 @@ def _int32(number: int) -> Any:
 
 
 def _float(number: float) -> Any:
-    return _over(array("d", [number]), pa.float64())[0]
+    return _numbers([number], "d", pa.float64())[0]
 
 
 def view(numbers: Array) -> Any:
@@ -138,7 +146,7 @@ def values_of(column: Array) -> list[Any]:
     """Raises ValueError or OverflowError for a value that Python cannot hold."""
     kind = column.type
     if not column.null_count and kind in (pa.int64(), pa.float64()):
-        return list(view(column))
+        return view(column).tolist()  # type: ignore[no-any-return]
     # Dates, times and decimals are slow to make, so each distinct one is made once.
     if len(column) > _SAMPLE // 16 and (types.is_temporal(kind) or types.is_decimal(kind)) and is_key(column):
         encoded = column.dictionary_encode("encode")
