@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import compute as pc
 from pyarrow import csv
 
-from minimr.data.kernels.arrow import Array, from_values, lengths
+from minimr.data.kernels.arrow import Array, from_values, lengths, take
 from minimr.io.read.layout import Layout
 
 # For a name in `types`: the Arrow type, and all characters that its values may have.
@@ -45,6 +45,17 @@ def split(data: bytes, layout: Layout, width: int, positions: Sequence[int]) -> 
     except pa.ArrowInvalid:
         return None
     return [own.chunk(0) if own.num_chunks == 1 else pa.concat_arrays(own.chunks) for own in table.columns]
+
+
+def is_well_quoted(data: bytes, quote: bytes, delimiter: bytes) -> bool:
+    """Whether each quote opens a field, closes one, or is doubled inside one. pyarrow would read `"x"y` as `xy`."""
+    pieces = pc.split_pattern(from_values([b"\n" + data + b"\n"], {bytes}), quote).values
+    # Every second piece lies between two fields in quotes, or is the nothing inside a doubled quote.
+    outside = take(pieces, range(0, len(pieces), 2))
+    edges = (pc.binary_slice(outside, *end).view(pa.string()) for end in ((0, 1), (-1, 1 << 30)))
+    return len(pieces) % 2 == 1 and not any(
+        _characters(own).translate(None, delimiter + b"\r\n") for own in edges
+    )
 
 
 def is_empty(texts: Array) -> bool:

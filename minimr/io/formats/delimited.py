@@ -225,11 +225,13 @@ class TableParser:
         if layout.padded or layout.escape or len(self._mark) > 1 or not _is_plain_utf8(data, layout):
             return None
         has_quotes = layout.quote and layout.quote.encode() in data
-        if has_quotes and not self._unquoted(data):
+        if has_quotes and not arrow_text.is_well_quoted(data, layout.quote.encode(), self._mark):
             return None
         spare = range(self._width, self._stride)
         arrays = arrow_text.split(data, layout, self._stride, [*self._needed, *spare])
         if not arrays or not all(map(arrow_text.is_empty, arrays[len(self._needed) :])):
+            return None
+        if has_quotes and self._may_be_unquoted_tabs(data, len(arrays[0])):
             return None
         if layout.header and arrow_text.holds(arrays[0], layout.header[0]):
             return None
@@ -276,14 +278,15 @@ class TableParser:
             return {position: list(map(str.strip, texts, repeat(" "))) for position, texts in columns.items()}
         return columns
 
+    def _may_be_unquoted_tabs(self, data: bytes, rows: int) -> bool:
+        """Whether a field runs over several lines, which `_may_join_rows` must then look at."""
+        return (
+            self._mark == b"\t" and not self._layout.verbatim and with_line_feeds(data).count(b"\n") != rows
+        )
+
     def _well_quoted(self, data: bytes) -> ByPosition | None:
-        fields = self._unquoted(data)
-        return self._by_position(self._layout.decode(fields).split(_APART.decode())) if fields else None
+        """For the usual chunk, in which each quote opens a field, closes one, or is doubled inside one.
 
-    def _unquoted(self, data: bytes) -> bytes | None:
-        """All fields, set `_APART`.
-
-        It is for the usual chunk, in which each quote opens a field, closes one, or is doubled inside one.
         Split at the quotes, every second piece is then inside a field. Only the others have delimiters.
         """
         layout, quote = self._layout, self._layout.quote.encode()
@@ -299,16 +302,16 @@ class TableParser:
         fields = len(between) - 1 - doubled
         if not marked.count(_APART + quote) + (not between[0]) == marked.count(quote + _APART) == fields:
             return None
-        if self._mark == b"\t" and not layout.verbatim and with_line_feeds(data).count(b"\n") != size:
-            return None  # See `_may_join_rows`.
+        if self._may_be_unquoted_tabs(data, size):
+            return None
         pieces[::2] = [between[0], *[piece or quote for piece in between[1:]]] if doubled else between
-        return b"".join(pieces)
+        return self._by_position(layout.decode(b"".join(pieces)).split(_APART.decode()))
 
     def _quoted(self, data: bytes) -> ByPosition | None:
         rows = _quoted_rows(self._layout.decode(data), self._layout)
         if not rows or set(map(len, rows)) != {self._stride}:
             return None
-        if self._mark == b"\t" and with_line_feeds(data).count(b"\n") != len(rows):
+        if self._may_be_unquoted_tabs(data, len(rows)):
             return None
         fields = list(zip(*rows))
         if any(map(any, fields[self._width :])):

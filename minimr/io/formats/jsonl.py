@@ -10,9 +10,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import islice
-from operator import attrgetter
+from operator import iadd
 from typing import Any, BinaryIO, TextIO
 
 import msgspec
@@ -167,8 +167,10 @@ class JsonParser:
             raise ValueError
         keys, types = tuple(first), dict(self._layout.types)
         names = present(keys, {*(self._layout.wanted or ()), *types}) or ()
-        rows = list(map(_row_decoder(keys, names), lines))
-        columns = {name: list(map(attrgetter(f"field{keys.index(name)}"), rows)) for name in names}
+        values: list[Any] = reduce(
+            iadd, map(msgspec.structs.astuple, map(_row_decoder(keys, names), lines)), []
+        )
+        columns = {name: values[keys.index(name) :: len(keys)] for name in names}
         faults: Faults = {}
         for name, kind in types.items():
             if (key := _key_for(name, first)) is not None:
@@ -177,7 +179,7 @@ class JsonParser:
                 columns[key] = list(self._converters[name].values(columns[key], faults))
         if not columns:
             raise ValueError
-        return Parsed(Columns(names, list(columns.values()), len(rows), dict), faults)
+        return Parsed(Columns(names, list(columns.values()), len(lines), dict), faults)
 
     def typed(self, values: Sequence[Any], faults: Faults, exactly: Callable[[], Sequence[Any]]) -> Parsed:
         """`exactly` gives the same values with Decimals in place of floats."""
