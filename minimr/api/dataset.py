@@ -366,7 +366,7 @@ class Dataset(Generic[T]):
 
     def aggregate(self, /, **columns: typed.Aggregated) -> Dataset[Row]:
         """One dict for all records together; see `GroupedDataset.aggregate`."""
-        return self._aggregate(KeyFields((), False), columns)
+        return self._aggregate(KeyFields((), True), columns)
 
     def _aggregate(self, key: KeyFields, columns: Mapping[str, Any]) -> Dataset[Row]:
         from minimr.ops.aggregation import Aggregation

@@ -85,10 +85,9 @@ def shape_of(value: Any, depth: int = _DEEPEST) -> RecordShape:
         return ANY
     parts = tuple([shape_of(field, depth - 1) for field in (value if kind is tuple else value.values())])
     shape = RecordShape(kind, parts, () if kind is tuple else tuple(value))
-    # A document with lists in it is pickled faster as a whole.
-    if kind is not tuple and (ANY in parts or set(map(type, value)) != {str}):
-        return ANY
-    return shape if len(shape.leaves()) <= 2 * _MOST_FIELDS else shape._replace(parts=(ANY,) * len(parts))
+    # What has lists in it is pickled faster as a whole. But a pair's key needs no pickle.
+    is_plain = parts.count(ANY) <= 1 if kind is tuple else ANY not in parts and set(map(type, value)) == {str}
+    return shape if is_plain and len(shape.leaves()) <= 2 * _MOST_FIELDS else ANY
 
 
 def source_of(shape: RecordShape) -> str:

@@ -27,7 +27,7 @@ from minimr.ops.aggregates import Sum
 from minimr.ops.group_values import Combine, LoadValues, with_sorted_values
 from minimr.ops.hot_keys import plan_reducers, state_of_segments
 from minimr.ops.map import FlatMap
-from minimr.ops.statistics import compared
+from minimr.ops.statistics import Top, compared
 from minimr.ops.user_aggregate import UserAggregate, finished, folded, planned, users_code_in
 from minimr.ops.value_key import ValueKey
 from minimr.plan.context import PlanContext
@@ -81,7 +81,8 @@ class Group(Node):
         self.combine = combine
         self.sort_values = sort_values
         self.in_order = in_order
-        self.compares = compared(value.fields, reducer) if key else ()
+        order = Top(1, sort_values) if isinstance(sort_values, ValueKey) else reducer
+        self.compares = compared(value.fields, order) if key else ()
 
     def plan(self, context: PlanContext, inputs: Sequence[Records]) -> Planning[Records]:
         reducer, built_in = self.reducer, None

@@ -15,7 +15,7 @@ from minimr.data.column import Column, Descending, arrow_kernels, has_arrays, ta
 from minimr.data.fields import Field, as_key, comparable
 from minimr.data.scalars import plain, plain_column
 from minimr.data.typed import typed_keys
-from minimr.errors import JobFailed, brief
+from minimr.errors import brief
 from minimr.keys import Rank, rank
 from minimr.ops.group_values import from_segments, with_sorted_values
 from minimr.ops.value_key import ValueKey
@@ -177,8 +177,7 @@ class Quantile(Aggregate):
         try:
             return [self._of_sorted(values) if values else None]
         except (TypeError, ArithmeticError) as error:
-            key = values_of(segments[0].load().keys)[0]
-            raise JobFailed(f"`reduce: {self.name}` fails on the key {brief(key)}: {error}.") from None
+            raise self.failure(values_of(segments[0].load().keys)[0], error) from None
 
     def finish_all(self, states: Column) -> Column:
         return states

@@ -6,6 +6,7 @@ from typing import Any
 
 from minimr.data.column import Column, value_at, values_of
 from minimr.errors import JobFailed, brief
+from minimr.keys import Key
 from minimr.shuffle.groups import Groups
 from minimr.shuffle.reader import Segment
 from minimr.task.context import TaskContext
@@ -73,6 +74,12 @@ class Aggregate:
             for values in groups.tuples():
                 results.append(function(values))
         except (TypeError, ValueError, ArithmeticError) as error:
-            key = value_at(groups.keys, len(results))
-            raise JobFailed(f"`reduce: {self.name}` fails on the key {brief(key)}: {error}.") from None
+            raise self.failure(value_at(groups.keys, len(results)), error) from None
         return results
+
+    def failure(self, key: Key, error: Exception) -> JobFailed:
+        """An aggregate of all records has the key `()`."""
+        place = (
+            f"`{self.name}` fails" if key == () else f"`reduce: {self.name}` fails on the key {brief(key)}"
+        )
+        return JobFailed(f"{place}: {error}.")

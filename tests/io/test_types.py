@@ -158,6 +158,7 @@ def test_pandas_gets_back_the_periods_that_it_saved():
         lambda data: data.order_by("price desc"),
         lambda data: data.filter(bool).select("Price").aggregate(most=("price", "max")),
         lambda data: data.group_by("k", "price").min(),
+        lambda data: data.group_by("k").reduce("last", sort_values="price"),
         lambda data: data.join(data.select("k"), "k").aggregate(best=("price", minimr.top(1))),
     ],
 )
