@@ -26,10 +26,12 @@ class Forecast:
         # Functions that wait need no core, so more workers for them would be started on the same machine.
         waits = run.run.get("backend") == "processes" and cpu_share(run.tasks) < _WAITS_BELOW
         self._cores = run.run.get("cores") if waits else None
-        start_cpu = max((worker.get("start_cpu", 0) for worker in run.run.get("workers", ())), default=0)
-        # A worker can have been started for an earlier job, and have had no task in it.
-        is_cold = 0 < start_cpu / 2 < account.serial.get(START_UP, 0)
-        self._start_cpu = start_cpu if is_cold else _LOADING_CPU
+        # Only a worker's first task ever tells what its start took. One may also have been idle in an earlier job.
+        started = {
+            own["worker"]: own["start_cpu"] for own in run.run.get("workers", ()) if "start_cpu" in own
+        }
+        is_cold = started and all(task.worker in started for task in run.tasks)
+        self._start_cpu = min(started.values()) if is_cold else _LOADING_CPU
         stages = [stage for stage in run.stages if stage.done]
         self._stages = [StageModel(stage, self.workers) for stage in stages]
         by_kind = {(stage.step, stage.kind): model for stage, model in zip(stages, self._stages)}
@@ -46,7 +48,10 @@ class Forecast:
                 return (max(min(workers, most), cores) - max(min(self.workers, most), cores)) / cores
 
             start_up = self._account.serial.get(START_UP, 0)
-            seconds += max(self._start_cpu * more_turns(MOST_WORKERS), -start_up)
+            # The first is ready after about 70% of that time, so work that needs few of them begins sooner.
+            needed = self._account.run.task_seconds / workers / max(seconds - start_up, 1e-9)
+            turns = more_turns(MOST_WORKERS) * (0.7 + 0.4 * min(needed, 1))
+            seconds += max(self._start_cpu * turns, -start_up)
             seconds += sum(
                 (own.import_cpu + _TASK_CPU) * max(more_turns(own.busy(workers)), 0) for own in self._stages
             )

@@ -282,11 +282,12 @@ class Calling(Operator):
         pending: deque[tuple[Any, Any, Origin | None, str | None]] = deque()
         # The step's time is that for which it holds up the task.
         timing = context.meter(self.step, self.name, self.functions).timing
-        round_units = 1  # Of the task's input, for one call on each thread.
+        # Of the task's input: those for one call on each thread, and those that the first such round still lacks.
+        # A takeover that left a few records more than the threads can take would cost a whole round of calls.
+        round_units, unbegun = 1, 0
 
         def has_room() -> bool:
-            # A takeover that left a few records more than the threads can take would cost a whole round of calls.
-            with context.tracker.in_multiples_of(round_units):
+            with context.tracker.in_multiples_of(round_units, unbegun):
                 return timing(pool.has_room_before, pending[0][0])
 
         def finish(most: int) -> Iterator[Iterable[Any]]:
@@ -300,13 +301,16 @@ class Calling(Operator):
                 user_context.file = reading
 
         for number, record in enumerate(records, 1):
-            if number % threads == 0:
-                round_units = context.tracker.units_begun() * threads // number
+            if number < threads or number % threads == 0:
+                begun = context.tracker.units_begun()
+                round_units = begun * threads // number
+                unbegun = max(round_units - begun, 0)
             tries = Tries(self, record, context)
             # A suspect runs alone, so that a second death can be put down to it.
             if is_alone := tries.is_suspect:
                 yield from finish(0)
-            future = timing(partial(pool.submit, file=user_context.file), tries)
+            with context.tracker.in_multiples_of(round_units, unbegun):  # Starting a thread can take a while.
+                future = timing(partial(pool.submit, file=user_context.file), tries)
             pending.append((future, record, context.origin, user_context.file))
             if (
                 number == threads and context.takes is not None

@@ -40,7 +40,7 @@ class RangeTracker:
         self._permits: list[bool] = []
         self._place: Place | None = None
         self._units = 0
-        self._grain = 1
+        self._grain, self._unbegun = 1, 0
         self._is_shared_out = False
         self._lock = threading.Lock()
         self.rest: Remainder | None = None
@@ -100,13 +100,16 @@ class RangeTracker:
         return self.units_begun()
 
     @contextmanager
-    def in_multiples_of(self, units: int) -> Iterator[None]:
-        """For as long as a batch of so many units is worked on, a split leaves whole batches."""
-        before, self._grain = self._grain, max(self._grain, units)
+    def in_multiples_of(self, units: int, unbegun: int = 0) -> Iterator[None]:
+        """For as long as a batch of so many units is worked on, a split leaves whole batches.
+
+        If the batch is still being filled, the `unbegun` units that it lacks stay too.
+        """
+        before, self._grain, self._unbegun = self._grain, max(self._grain, units), unbegun
         try:
             yield
         finally:
-            self._grain = before
+            self._grain, self._unbegun = before, 0
 
     def try_split(self, ways: int = 2) -> Position | None:
         """Gives up the last of so many about equal shares of what is left, and returns where that starts."""
@@ -115,11 +118,12 @@ class RangeTracker:
                 return None
             self._recall()
             block, ordinal = self._next
+            ordinal, units = ordinal + self._unbegun, self._units + self._unbegun
             last_block, end = self._extent(self._place)
             if last_block > block:
                 cut = (last_block + 1 - ceil((last_block - block) / ways), 0)
             elif ordinal < end and self._next > self.start:
-                left, begun = ceil((end - ordinal) / self._grain), self._units // self._grain
+                left, begun = ceil((end - ordinal) / self._grain), units // self._grain
                 # Work that is shared out early among many is divided evenly, since a cache keeps that division.
                 self._is_shared_out |= ways > 2
                 whole = left + begun if self._is_shared_out and begun * ways <= left else left
