@@ -40,6 +40,10 @@ def total(values: Sequence[int]) -> int:
     return sum(values)
 
 
+def totals(batch: list[tuple[int, list[int]]]) -> list[int]:
+    return [total(values) for _, values in batch]
+
+
 def reducer(key: Any, values: Sequence[int]) -> Iterator[tuple[Any, int]]:
     yield key, total(values)
 
@@ -128,6 +132,7 @@ JOBS = [
     Job("Hot key: `Aggregate.add`", lambda: skewed().map(waits(0.003)).group_by("k", "v").reduce(Total())),
     Job("Hot key: `Aggregate.finish`", lambda: groups().reduce(TotalAtTheEnd())),
     Job("Hot key: `list`, then a map", lambda: groups().list().map(lambda group: total(group[1]))),
+    Job("Hot key: batches of groups", lambda: groups().list().map_batches(totals, size=8)),
     Job("Hot key: join", joined),
     Job("Hot key: join, `hash`", joined, "hash"),
     Job("Slow key", lambda: numbers(200).group_by(lambda n: n // 2).reduce(one_slow_key)),
@@ -138,11 +143,20 @@ def error_of(few: RunRecord, real: float) -> float:
     return Verdict(few).forecast.seconds(MANY) / real - 1
 
 
+def anonymous(run: RunRecord) -> RunRecord:
+    """Without this machine's name and paths."""
+    activities = [own | {"lines": []} for own in run["activities"]]
+    return run | {
+        "activities": activities,
+        "workers": [w | {"host": "", "samples": []} for w in run["workers"]],
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the jobs with one of these in their name")
     parser.add_argument("--warm", action="store_true", help="start the workers once, not for each run")
-    parser.add_argument("--record", type=Path, metavar="FILE.json.xz", help="save the run records")
+    parser.add_argument("--record", type=Path, metavar="FILE.json.xz", help="save the runs, for the tests")
     arguments = parser.parse_args()
     jobs = [job for job in JOBS if any(word in job.name for word in arguments.words or [""])]
     runs: dict[str, list[RunRecord]] = {job.name: [] for job in jobs}
@@ -155,7 +169,8 @@ def main() -> None:
             for job in jobs:
                 runs[job.name].append(run(job.dataset(), workers=workers, partitioner=job.partitioner).record)
     if arguments.record:
-        arguments.record.write_bytes(lzma.compress(json.dumps(runs).encode()))
+        kept = {name: (anonymous(few), many["seconds"]) for name, (few, many) in runs.items()}
+        arguments.record.write_bytes(lzma.compress(json.dumps(kept).encode()))
     rows = []
     for name, (few, many) in runs.items():
         error = error_of(few, real := many["seconds"])
