@@ -43,7 +43,7 @@ def key_of(method: str, given: Any) -> KeyFields:
 
 def bare(key: KeyFields) -> KeyFields:
     """A list of one field is that field, where nobody sees the key itself."""
-    return key._replace(as_tuple=len(key.fields) > 1)
+    return key._replace(as_tuple=len(key.fields) != 1)
 
 
 def column_names(method: str, columns: Any) -> tuple[str, ...]:

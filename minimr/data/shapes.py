@@ -146,7 +146,7 @@ def copied_batches(
     memory: int,
     checked: Callable[[Any], Any] | None = None,
 ) -> Iterator[Batch]:
-    """Copies of the records, in batches that take about this much memory.
+    """Copies of the records, in batches that take about this much memory. One more may have been read by then.
 
     `checked` refuses a record, or gives what stands for it. It sees the first of each shape, and every record once
     their first field has no one shape.

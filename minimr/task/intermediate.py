@@ -103,7 +103,9 @@ class IntermediateSink(NamedTuple):
                 yield batch, StoredOrigins.of(context.user_context.file, ids, places)
 
     def _by_record(self, stream: Stream, context: TaskContext) -> Iterator[tuple[Batch, StoredOrigins]]:
-        noted: list[tuple[str | None, int | None, int | None]] = []  # For each record of the next batch.
+        noted: list[
+            tuple[str | None, int | None, int | None]
+        ] = []  # For each record that is in no batch yet.
         id_of = IdReader(self.ids).id_of if self.ids else None
 
         def noting(records: Iterable[Any]) -> Iterator[Any]:
@@ -116,14 +118,14 @@ class IntermediateSink(NamedTuple):
 
         for batch in RecordStream(map(noting, stream.segments()), context, stream.borrowed).batches():
             start = 0
-            for file, own in groupby(noted, itemgetter(0)):
+            for file, own in groupby(noted[: batch.size], itemgetter(0)):
                 _, ids, places = zip(*own)
                 yield (
                     batch.slice(start, start + len(ids)),
                     StoredOrigins.of(file, ids if id_of else (), places),
                 )
                 start += len(ids)
-            noted.clear()
+            del noted[: batch.size]
 
 
 @tagged("read")

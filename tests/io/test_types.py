@@ -422,3 +422,8 @@ def test_datetimes():
 def test_a_doubtful_datetime_is_refused_with_its_cause(text, cause):
     with pytest.raises(JobFailed, match=cause):
         read_as("datetime", text)
+
+
+def test_an_aggregate_of_all_records_names_no_key(collect):
+    with pytest.raises(minimr.JobFailed, match=r"^`sum` fails: a value is text"):
+        collect(saved("a.csv", "n\n9\n").aggregate(total=("n", sum)))
