@@ -45,7 +45,7 @@ class StageModel:
         self.import_cpu = min(self._imports * cpu / (cpu + for_core or 1), cpu / used)
         by_function: dict[tuple[str, ...], list[CallsRecord]] = {}
         for calls in (own for task in stage.done for own in task.record.get("calls", ())):
-            if all(calls[count] for count in ("calls", "records", "threads", "size")):
+            if min(calls["calls"], calls["records"], calls["threads"], calls["size"]):
                 by_function.setdefault(tuple(calls["function"]), []).append(calls)
         self._calls = list(map(_Calls, by_function.values()))
         paced = self._spent("rate") if any(own.rate for own in self._calls) else 0
