@@ -40,10 +40,11 @@ class LineTimer:
 
     def __init__(self, codes: Container[CodeType]) -> None:
         self._codes = codes
-        self._seconds: defaultdict[tuple[CodeType, int], float] = defaultdict(float)
+        # By line, its seconds without its longest time, and that one. One pause for a core could outweigh all else.
+        self._seconds: defaultdict[tuple[CodeType, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._places: list[tuple[CodeType, int]] = []  # A stack.
         self._calls = self._events = 0
-        self._total = self._last = self._due = 0.0
+        self._quick = self._last = self._due = 0.0
         self._was_cut = False
 
     def is_due(self, now: float) -> bool:
@@ -65,9 +66,11 @@ class LineTimer:
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:
         seconds, places, follows = perf_counter() - self._last, self._places, True
-        if places:
-            self._total += seconds
-            self._seconds[places[-1]] += seconds if seconds >= _SHORTEST_LINE else 0
+        if places and seconds < _SHORTEST_LINE:
+            self._quick += seconds
+        elif places:
+            rest, longest = self._seconds[places[-1]]
+            self._seconds[places[-1]] = [rest + min(seconds, longest), max(seconds, longest)]
         if event == "call":
             code = frame.f_code
             if follows := is_users_file(code.co_filename) or code in self._codes:
@@ -85,11 +88,11 @@ class LineTimer:
 
     def shares(self, mean_call: float) -> dict[CodeLine, float]:
         """Each line's share of the function's time. Empty unless slow lines explain most of a mean call."""
-        slow = sum(self._seconds.values())
-        if 2 * slow <= max(self._total, 0 if self._was_cut else mean_call * self._calls):
+        slow = sum(seconds for seconds, _ in self._seconds.values())
+        if slow <= max(self._quick, 0 if self._was_cut else mean_call * (self._calls - 1) / 2):
             return {}
         shares: defaultdict[CodeLine, float] = defaultdict(float)
-        for (code, line), seconds in self._seconds.items():
+        for (code, line), (seconds, _) in self._seconds.items():
             if seconds:
-                shares[CodeLine(code.co_name, code.co_filename, line)] += seconds / self._total
+                shares[CodeLine(code.co_name, code.co_filename, line)] += seconds / (slow + self._quick)
         return shares

@@ -173,16 +173,21 @@ class Sampler:
         with suppress(Exception):
             self._context.slowest.add(None, 0)
             slowest = [self._named(item, seconds, elapsed) for seconds, item in self._context.slowest.found]
-        spent = _totals()
+        for_core = None if self._core_wait is None else min((core_wait() or 0) - self._core_wait, elapsed)
+        spent, running = _totals(), 1 - (for_core or 0) / elapsed
         for meter, seconds in self._by_meter(elapsed).items():
-            parts = self._of_function(meter, seconds) if meter else _divided(seconds, self._engines_samples())
+            parts = (
+                self._of_function(meter, seconds, running)
+                if meter
+                else _divided(seconds, self._engines_samples())
+            )
             for found, part in parts:
                 spent[found] += part
         return Profile(
             {(activity, line and _with_source(line)): s for (activity, line), s in spent.items()},
             slowest,
             self._start_cpu,
-            None if self._core_wait is None else min((core_wait() or 0) - self._core_wait, elapsed),
+            for_core,
         )
 
     def _by_meter(self, elapsed: float) -> dict[Meter | None, float]:
@@ -199,12 +204,13 @@ class Sampler:
         unexplained[None] = sum(self._samples[None].values()) or min(rest, _SHORTEST_GAP)
         return {meter: clocked.get(meter, 0) + part for meter, part in _divided(rest, unexplained)}
 
-    def _of_function(self, meter: Meter, seconds: float) -> list[tuple[Spent, float]]:
+    def _of_function(self, meter: Meter, seconds: float, running: float) -> list[tuple[Spent, float]]:
+        """`running` is the share of the attempt in which it did not wait for a core."""
         function, code = function_of(meter), code_of(meter.functions[0])
         samples: Mapping[Spent, float] = self._samples[meter] or {(function, None): 1}
         parts = _divided(seconds, samples)
         own = sum(seconds for (activity, _), seconds in parts if activity == function)
-        lines = meter.lines.shares(own / max(meter.calls, 1)) if len(meter.functions) == 1 else {}
+        lines = meter.lines.shares(running * own / max(meter.calls, 1)) if len(meter.functions) == 1 else {}
         if not lines and code and code.co_name == "<lambda>":
             only = CodeLine(code.co_name, code.co_filename, code.co_firstlineno)
             return [((found, line or (only if found == function else None)), s) for (found, line), s in parts]

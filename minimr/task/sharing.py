@@ -111,6 +111,7 @@ def copy_of(record: Any) -> Any:
 def unshared(records: Iterator[Any]) -> Iterator[Any]:
     """With a copy in place of each record that is shared."""
     for record in records:
+        callable(record)  # Lets the profiler look between a generator function and the next.
         # This spares the commonest records a call.
         kind: Any = type(record)
         if kind is tuple or (kind is dict and getrefcount(record) == ALONE):
