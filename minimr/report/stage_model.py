@@ -39,9 +39,8 @@ class StageModel:
         used = len({task.worker for task in stage.done})
         # Each worker pays these once, however many there are.
         self._imports, self._setup = (self._spent(kind) / used for kind in ("start-up", "setup"))
-        cpu, for_core = (
-            sum(task.record.get(name, 0) for task in stage.done) for name in ("cpu", "core_wait")
-        )
+        cpu = sum(task.record["cpu"] for task in stage.done)
+        for_core = sum(task.record.get("core_wait", 0) for task in stage.done)
         self.import_cpu = min(self._imports * cpu / (cpu + for_core or 1), cpu / used)
         by_function: dict[tuple[str, ...], list[CallsRecord]] = {}
         for calls in (own for task in stage.done for own in task.record.get("calls", ())):
