@@ -247,7 +247,7 @@ class Dataset(Generic[T]):
         """This one's records, then theirs."""
         datasets = [dataset_of("union", other) for other in others]
         return self._then(
-            Union([self._node, *(other._node for other in datasets)], self._own_step), *datasets
+            Union([self._node, *(other._node for other in datasets)], self._step("union")), *datasets
         )
 
     def distinct(self, key: KeyOf[T] | None = None) -> Dataset[T]:

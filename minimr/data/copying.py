@@ -16,7 +16,6 @@ from minimr.data.blobs import dumps
 from minimr.data.column import Frozen
 from minimr.data.columns import Row
 from minimr.data.scalars import number_type
-from minimr.util.tags import tagged
 
 FIXED_SIZE_TYPES = frozenset({int, float, bool, type(None), date, datetime, time, timedelta})
 FIXED_SIZE = 40  # With the list slot that points to it.
@@ -30,7 +29,6 @@ def has_fixed_size(kind: type) -> bool:
     return kind in FIXED_SIZE_TYPES or number_type(kind) is not None or issubclass(kind, Enum)
 
 
-@tagged(per_record=True)
 def _immutable_size(fields: Collection[Any], depth: int = 3) -> int:
     """Roughly the bytes of a tuple of these fields; or 0 unless it is plain that none of them can be changed."""
     size = 0
@@ -49,7 +47,6 @@ def _immutable_size(fields: Collection[Any], depth: int = 3) -> int:
     return size + 56 + 64 * len(fields)
 
 
-@tagged(per_record=True)
 def frozen(value: Any) -> tuple[Any, int]:
     """`value`, a copy of it, or else its pickle; and roughly the bytes that it takes in memory as an object."""
     kind: Any = type(value)

@@ -137,7 +137,7 @@ def map_by_key(
     return shuffle.context.end(records, sink, shuffle.describe(what))
 
 
-@tagged("shuffle", sink=True, per_record=True)
+@tagged("shuffle", sink=True)
 class GroupSink(NamedTuple):
     """Shuffles values by key. Without a `key`, the records are `(key, value)` pairs."""
 

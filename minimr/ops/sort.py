@@ -63,7 +63,7 @@ class Sort(Node):
         return records._replace(pipelines=[pipeline], stored=None)
 
 
-@tagged("sort", sink=True, per_record=True)
+@tagged("sort", sink=True)
 class SortSink(NamedTuple):
     """Shuffles each record under its sort key."""
 

@@ -85,7 +85,7 @@ class Calling(Operator):
     def failed(self, record: Any, error: Exception, context: TaskContext) -> Iterable[Any]:
         """What stands for the outputs of a call that has raised: nothing if the record may be skipped."""
         if not may_skip(error, context):
-            raise context.failure(self.step, *() if self.by_key else (record,)) from error
+            raise context.failure(self.step, *() if self.by_key else (record,)) from _from_the_call(error)
         subject = self.subject(record)
         note = error_note(self.step, subject, error, context)
         context.bad_records.skip_error(note, self.name, *() if self.by_key else (subject,))
@@ -395,6 +395,14 @@ def _resolved(result: Any) -> Any:
     from minimr.task.event_loop import resolved
 
     return resolved(result)
+
+
+def _from_the_call(error: Exception) -> Exception:
+    """Without the frames that only lead up to the call, which differ as it was timed or not."""
+    ours, trace = (__file__, Meter.timing.__code__.co_filename), error.__traceback__
+    while trace and trace.tb_next and trace.tb_next.tb_frame.f_code.co_filename in ours:
+        trace = trace.tb_next
+    return error.with_traceback(trace)
 
 
 def step_that_raised(error: BaseException, operators: Iterable[Operator]) -> str | None:

@@ -45,7 +45,7 @@ def packed_place(origin: Origin) -> int:
     return place.block * _PLACES_PER_BLOCK + place.first + origin.position
 
 
-@tagged("shuffle", sink=True, per_record=True)
+@tagged("shuffle", sink=True)
 class IntermediateWriter:
     def __init__(self, context: TaskContext) -> None:
         self._context = context
@@ -72,7 +72,7 @@ class IntermediateWriter:
             )
 
 
-@tagged("shuffle", sink=True, per_record=True)
+@tagged("shuffle", sink=True)
 class IntermediateSink(NamedTuple):
     """Stores the records for later tasks. With their origins, those cannot tell that they were stored."""
 

@@ -22,7 +22,7 @@ _tags: dict[int, tuple[object, Tag]] = {}
 _UNTAGGED = None, Tag()
 
 
-def tagged(kind: str = "", *, sink: bool = False, per_record: bool = False) -> Callable[[T], T]:
+def tagged(kind: str = "", *, sink: bool = False) -> Callable[[T], T]:
     """Decorates a function, or a class for all the methods that it defines."""
 
     def decorate(owner: T) -> T:

@@ -67,7 +67,7 @@ def test_a_join_counts_both_sides(inline, settings, how, rows):
 def test_records_that_two_steps_read_count_once_for_each(inline):
     odd = minimr.records(range(10)).filter(lambda n: n % 2)
     both = odd.map(abs).union(odd.filter(lambda n: n > 4))
-    assert counts(inline.run(both)) == [(10, 5), (5, 5), (5, 3)]
+    assert counts(inline.run(both)) == [(10, 5), (5, 5), (5, 3), (8, 8)]
 
 
 def test_a_limit_counts_the_records_that_passed(inline):
