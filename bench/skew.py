@@ -143,6 +143,8 @@ def quadratic(engine: minimr.Engine, ratings: Path, output: Path) -> None:
 def by_reducer(bench: Bench, picture: Path | None) -> None:
     """The paper's Figure 1, and its Figure 2 as a picture."""
     bench.write(range(KEYS), zipf_items(1.2))
+    if picture:  # Or the first timeline alone would have the workers' start in it.
+        bench.join("hash", 8)
     print_reducers({name: bench.join(name, 8) for name in PARTITIONERS})
     if picture:
         report = [sys.executable, "-m", "minimr", "report", "--format", "svg", "-o", picture]
