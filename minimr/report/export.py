@@ -56,7 +56,12 @@ def findings_of(verdict: Verdict, workers: int | None = None) -> Json:
             for cause in verdict.causes
         ],
         "shares": [
-            {"kind": share.activity.kind, "name": share.activity.name, "seconds": _floor(share.seconds)}
+            {
+                "kind": share.activity.kind,
+                "name": share.activity.name,
+                "seconds": _floor(share.seconds),
+                "step": step_name(share.activity.step),
+            }
             for share in verdict.shares
         ],
         "steps": [
