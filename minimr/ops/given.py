@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from minimr.data.arrays import array_batch
 from minimr.data.batch import Batch, InputBatch, Place
+from minimr.data.column import Column, Composite, Pickles, values_of
 from minimr.data.columns import ColumnNames, keys_of, merged_columns
 from minimr.data.frames import schema_of, table_batch
 from minimr.data.record_file import RecordBlock, RecordFile
@@ -142,7 +143,8 @@ class GivenInput:
             return (table.slice(start, min(start + rows, table.size)) for start in range(0, table.size, rows))
         if self._records is None:
             self._records = iter(self._iterable)
-        return copied_batches(islice(self._records, total and total - self._file.records), self._batch_size)
+        records = islice(self._records, total and total - self._file.records)
+        return map(_with_objects, copied_batches(records, self._batch_size))
 
     def sources(self, split_size: int, all_at_once: bool, multiple: int) -> Iterator[SourceSpec]:
         """At least one. Unless they are `all_at_once`, each is a little larger than the one before."""
@@ -225,6 +227,13 @@ class GivenSource(NamedTuple):
 
 # An empty input still has one task, so that it gives an output.
 NO_RECORDS = SourceSpec(GivenSource([], []), 0, "no records", 0)
+
+
+def _with_objects(column: Column) -> Any:
+    """A plain pickle only names a class of the script's, and a worker must be sent the class itself."""
+    if isinstance(column, Composite) and not isinstance(column, Pickles):
+        return column.like(list(map(_with_objects, column.parts)), len(column))
+    return values_of(column)
 
 
 def _without_code(batch: Any) -> tuple[bytes, list[Any]]:
