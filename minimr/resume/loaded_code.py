@@ -20,7 +20,8 @@ from minimr.resume.fingerprint import Fingerprint, Fingerprints, Imports, NoFing
 
 # Calls that only make a value, so that a definition which nothing uses may have them.
 _PURE_CALLS = frozenset({"cache", "compile", "dataclass", "frozenset", "lru_cache", "per_worker", "set"})
-_MOST_PARSED = 100  # Modules. Where there are more, parsing them all would take seconds.
+# Where there are more modules than this, parsing them all would take seconds, so only the short ones are parsed.
+_MOST_PARSED, _SHORT_MODULE = 100, 1000
 
 
 class Loaded(NamedTuple):
@@ -156,7 +157,10 @@ class LoadedCode:
                 found.include(run.once(run.modules[name]))
         texts, in_part = {}, {}
         for name, file, is_whole in loaded.modules:
-            if not file.endswith(".py") or (is_whole and len(loaded.modules) > _MOST_PARSED):
+            is_one_of_many = is_whole and len(loaded.modules) > _MOST_PARSED
+            if not file.endswith(".py") or (
+                is_one_of_many and len(self._content(name, file)) > _SHORT_MODULE
+            ):
                 texts[name] = repr(self._content(name, file))
             elif is_whole or any_module:
                 texts[name] = self._source(name, file).text
