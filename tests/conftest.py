@@ -1,5 +1,6 @@
 import compileall
 import gc
+import gc
 import os
 from contextlib import closing
 
@@ -37,6 +38,12 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_finish():
+    """The tests and their libraries are a million objects, which the collector would search again and again."""
+    gc.freeze()
+    gc.set_threshold(5000, 20, 20)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,6 +6,7 @@ import re
 import site
 import sys
 import threading
+from functools import cache
 from types import ModuleType
 
 _lock = threading.RLock()
@@ -35,6 +36,7 @@ def local_modules() -> dict[str, ModuleType]:
     }
 
 
+@cache  # Each job asks again for every module that is loaded.
 def is_local_file(name: str, path: str) -> bool:
     """`is_local` for the module of this name and path, which need not be imported."""
     return (
