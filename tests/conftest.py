@@ -37,13 +37,8 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(5000, 20, 20)
         gc.enable()
-
-
-def pytest_collection_finish():
-    """The tests and their libraries are a million objects, which the collector would search again and again."""
-    gc.freeze()
-    gc.set_threshold(5000, 20, 20)
 
 
 @pytest.fixture(scope="session", autouse=True)
