@@ -1,6 +1,5 @@
 import compileall
 import gc
-import gc
 import os
 from contextlib import closing
 

@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from minimr.data.blobs import dumps
+from minimr.data.columns import Alike
 from minimr.keys import descending
 
 Column = Any
@@ -124,7 +125,8 @@ def take(column: Column, positions: Positions) -> Column:
     if isinstance(column, Composite):
         return column.like([take(part, positions) for part in column.parts], len(positions))
     if type(positions) is range and positions.step == 1:
-        return column[positions.start : positions.stop]
+        part = column[positions.start : positions.stop]
+        return Alike(part) if type(column) is Alike else part
     if is_array(column):
         return arrow_kernels().take(column, positions)
     return itemgetter(*positions)(column) if len(positions) > 1 else [column[at] for at in positions]

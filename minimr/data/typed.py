@@ -28,7 +28,7 @@ from minimr.data.column import (
     is_array,
     values_of,
 )
-from minimr.data.columns import kinds_of
+from minimr.data.columns import Alike, kinds_of
 from minimr.data.copying import ATOMS, FIXED_SIZE, FIXED_SIZE_TYPES, detach, has_fixed_size
 from minimr.keys import SIMPLE_TYPES, checked_key
 
@@ -54,6 +54,13 @@ def typed(column: Column, arrow: bool, depth: int = _DEEPEST) -> Column:
     if all(kind in ATOMS or has_fixed_size(kind) for kind in kinds):
         return column
     return Pickles.of(column)
+
+
+def with_arrays(column: Column) -> Column:
+    """With arrays for those of its columns that are known to have one type. They are pickled much faster."""
+    if isinstance(column, Composite):
+        return column.like(list(map(with_arrays, column.parts)), len(column))
+    return _as_array(column, kinds_of(column), True) if type(column) is Alike else column
 
 
 def _as_array(values: Sequence[Any], kinds: set[type], arrow: bool) -> Column:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from minimr.data.batch import Batch, InputBatch, Origin, Place, Rows, as_table
 from minimr.data.columns import ColumnNames, keys_of, merged_columns
 from minimr.data.record_file import RecordBlock, RecordFile
+from minimr.data.typed import with_arrays
 from minimr.task.context import IntermediateData, TaskContext
 from minimr.task.range_tracker import RangeTracker
 from minimr.task.record_ids import IdReader, RecordIds
@@ -38,6 +39,7 @@ class StoredOrigins(NamedTuple):
 
 NO_ORIGINS = StoredOrigins()
 _PLACES_PER_BLOCK = 1 << 40
+_FEWEST_FOR_ARRAYS = 1000  # Whoever loads them must import pyarrow, and that may be the master.
 
 
 def packed_place(origin: Origin) -> int:
@@ -56,6 +58,8 @@ class IntermediateWriter:
     def write(self, batch: Batch, origins: StoredOrigins = NO_ORIGINS) -> None:
         if isinstance(batch, Rows):  # A table's columns are much faster to pickle than its dicts.
             batch = as_table(batch.records()) or batch
+        elif self._context.uses_arrow and batch.size >= _FEWEST_FOR_ARRAYS:
+            batch = with_arrays(batch)
         if self._columns is not None:
             own = keys_of(batch.records()) if isinstance(batch, Rows) else batch.names
             self._columns = merged_columns([self._columns, own])

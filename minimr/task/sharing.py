@@ -9,6 +9,7 @@ Not even that look is needed before a function that plainly only reads, as most 
 """
 
 import builtins
+import math
 import re
 from collections.abc import Iterable, Iterator
 from datetime import date, datetime, time, timedelta
@@ -24,34 +25,25 @@ from minimr.util.tags import tagged
 
 IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None), Decimal, date, datetime, time, timedelta})
 are_immutable = IMMUTABLE.issuperset  # Of types.
-_READING_METHODS = {*dir(str), *dir(date), *dir(re.Pattern), *dir(re.Match), "get", "items", "keys", "values"}
-_READING_FUNCTIONS = (
-    abs,
-    all,
-    any,
-    bool,
-    float,
-    int,
-    isinstance,
-    len,
-    max,
-    min,
-    round,
-    sorted,
-    str,
-    sum,
-    tuple,
+# By custom, no class changes its object in a method of such a name. That is not so of `partition` or `translate`.
+_READING_METHODS = frozenset(
+    """
+    get items keys values count index find startswith endswith split rsplit splitlines strip lstrip rstrip lower upper
+    casefold join format encode decode hex isalpha isdigit isalnum isspace match fullmatch search findall group groups
+    year month day hour weekday isoformat fromisoformat log exp sqrt floor ceil isnan isfinite
+    """.split()  # noqa: SIM905
 )
+_READING_FUNCTIONS = (abs, all, any, isinstance, len, max, min, round, sorted, sum, tuple)
 _CHANGING_STEPS = ("STORE_", "DELETE_", "INPLACE_", "IMPORT_")  # Of bytecode.
 
 
-def only_reads(function: Any) -> bool:
-    """True only if it can neither change its argument nor keep it: it stores nothing, and calls only what is listed.
+def only_reads(function: Any, depth: int = 2) -> bool:
+    """True only if it can neither change its argument nor keep it: it stores nothing, and calls only its like.
 
     >>> only_reads(lambda hit: hit["url"].startswith("/") and len(hit) > 2), only_reads(lambda hit: hit.pop("url"))
     (True, False)
     """
-    if type(function) is not FunctionType:
+    if type(function) is not FunctionType or depth < 0:
         return False
     import dis
 
@@ -60,18 +52,15 @@ def only_reads(function: Any) -> bool:
         if step.opname == "BINARY_OP" and step.argrepr.endswith("="):  # Such as +=.
             return False
         if step.opname == "LOAD_GLOBAL":
-            used.append(function.__globals__.get(step.argval, getattr(builtins, step.argval, function)))
+            used.append(function.__globals__.get(step.argval, getattr(builtins, step.argval, builtins)))
         elif step.opcode in dis.hasname:
-            if (
-                step.argval not in _READING_METHODS
-                or step.argval[0] == "_"
-                or not step.opname.startswith("LOAD_")
-            ):
+            if step.argval not in _READING_METHODS or not step.opname.startswith("LOAD_"):
                 return False
         elif "_FAST" not in step.opname and step.opname.startswith(_CHANGING_STEPS):
             return False
     data = (*IMMUTABLE, re.Pattern, set, frozenset)
-    return all(type(own) in data or any(own is known for known in _READING_FUNCTIONS) for own in used)
+    known = set(map(id, (*_READING_FUNCTIONS, *IMMUTABLE, math)))
+    return all(type(own) in data or id(own) in known or only_reads(own, depth - 1) for own in used)
 
 
 def _count_of_one_variable() -> int:

@@ -245,7 +245,7 @@ def _comparable(column: Array) -> Array | None:
 def _variety(column: Array) -> float:
     """The share of its first values that are new. That tells the quickest way to sort it."""
     few = pc.count_distinct(column[: _SAMPLE // 16]).as_py() / (_SAMPLE // 16)
-    return float(few if few < 0.9 else pc.count_distinct(column[:_SAMPLE]).as_py() / _SAMPLE)
+    return float(few if few < 0.75 else pc.count_distinct(column[:_SAMPLE]).as_py() / _SAMPLE)
 
 
 def _prefixes(column: Array) -> Array | None:
@@ -332,7 +332,7 @@ def _bounds(grouped: Array) -> Array:
 def group(parts: Sequence[KeyPart], in_order: bool) -> tuple[Sequence[int], Sequence[int]] | None:
     column, descends = parts[0]
     is_wide = _is_text(column.type) or types.is_floating(column.type)
-    if len(parts) == 1 and is_wide and not column.null_count and _variety(column) > 0.99:
+    if len(parts) == 1 and is_wide and not column.null_count and _variety(column) > 0.8:
         if (column := _comparable(column)) is None:
             return None
         order = view(_sort_directly(column, descends))
@@ -453,7 +453,9 @@ def extremes(parts: Sequence[KeyPart], bounds: Sequence[int], greatest: bool) ->
         if (prefixes := _prefixes(pc.array_take(column, rows))) is not None:
             narrow(prefixes)
         if len(rows) >= len(bounds):
-            narrow(_codes_of_part(pc.array_take(column, rows), True)[0])  # type: ignore[index]
+            are_tied = pc.array_take(pc.greater(sizes(_bounds(numbers)), _int(1)), numbers)
+            codes, _ = _codes_of_part(pc.array_take(column, pc.array_filter(rows, are_tied)), True)  # type: ignore[misc]
+            narrow(pc.replace_with_mask(pa.repeat(_int(0), len(rows)), are_tied, codes))
     positions: Sequence[int] = view(pc.array_take(rows, _bounds(numbers)[:-1]))
     return positions
 
