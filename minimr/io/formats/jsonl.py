@@ -32,6 +32,7 @@ from minimr.record import OutputRecord
 from minimr.util.units import format_size
 
 MAX_DEPTH = 200
+_NESTED = f"the JSON is nested more than {MAX_DEPTH} deep"
 _TOO_DEEP = f"The JSON is nested more than {MAX_DEPTH} deep."
 _ESCAPE_OR_MARK = re.compile(r'\\.|["\[\]{}]')
 _OPENINGS = (
@@ -373,9 +374,12 @@ class _Document:
             except json.JSONDecodeError as error:
                 cut_off = error.msg.startswith("Unterminated") or error.pos + 16 > len(self._text)
                 if ended or not cut_off:
-                    raise self._error(f"this is not valid JSON ({error.msg})", error.pos) from None
+                    # From Python 3.14 on, the parser goes as deep as the stack allows.
+                    is_deep = _too_deep(self._text[self._at : error.pos])
+                    cause = _NESTED if is_deep else f"this is not valid JSON ({error.msg})"
+                    raise self._error(cause, error.pos) from None
             except RecursionError:
-                raise self._error(f"the JSON is nested more than {MAX_DEPTH} deep", self._at) from None
+                raise self._error(_NESTED, self._at) from None
             if len(self._text) - self._at > self._limit + 2 or ended:
                 raise self._error(
                     f"the record is over `max_record_size` ({format_size(self._limit)})", self._at
