@@ -81,3 +81,17 @@ def force_takeovers(monkeypatch, rng, chance=0.3):
         "offers",
         lambda tracker, *a: ((ours, ceding(tracker, it)) for ours, it in offers(tracker, *a)),
     )
+
+
+def reads_missing_vectors():
+    """Whether this pyarrow can read back a None among lists of a fixed size. Version 25, the last for 3.10, cannot."""
+    import pyarrow
+    from pyarrow import parquet
+
+    file, vectors = pyarrow.BufferOutputStream(), pyarrow.array([None, [1]], pyarrow.list_(pyarrow.int8(), 1))
+    try:
+        parquet.write_table(pyarrow.table({"v": vectors}), file)
+        parquet.read_table(pyarrow.BufferReader(file.getvalue()))
+    except pyarrow.ArrowException:
+        return False
+    return True

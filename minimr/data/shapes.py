@@ -80,7 +80,9 @@ ANY = RecordShape(None)
 def shape_of(value: Any, depth: int = _DEEPEST) -> RecordShape:
     kind: Any = type(value)
     if kind in ATOMS or has_fixed_size(kind):
-        return RecordShape(kind, varies=not has_fixed_size(kind) or getsizeof(value) > 2 * FIXED_SIZE)
+        # An integer can be of any size, but measuring every field would cost more than it is worth.
+        may_be_large = kind is int and (depth == _DEEPEST or getsizeof(value) > 2 * FIXED_SIZE)
+        return RecordShape(kind, varies=may_be_large or not has_fixed_size(kind))
     if not depth or kind not in (tuple, dict, Row) or not 0 < len(value) <= _MOST_FIELDS:
         return ANY
     parts = tuple([shape_of(field, depth - 1) for field in (value if kind is tuple else value.values())])
@@ -172,9 +174,9 @@ def copied_batches(
         batch = as_batch(shape.column(iter(lists))) if lists[0] else None
 
 
-def copied_pairs(pairs: Iterable[Any], memory: int) -> Iterator[tuple[Column, Column]]:
+def copied_pairs(pairs: Iterable[Any], memory: int, has_keys: bool = True) -> Iterator[tuple[Column, Column]]:
     """Keys and values. What is no pair, or no key, is refused while the error can still name its record."""
-    for batch in copied_batches(pairs, memory, _checked_pair):
+    for batch in copied_batches(pairs, memory, _checked_pair if has_keys else None):
         keys, values = parts_of(batch, 2)
         yield keys, values
 

@@ -14,7 +14,7 @@ from minimr.data.batch import Batch, Columns, Rows, Tuples, as_batch, parts_of
 from minimr.data.column import Column, Composite, concat, is_array
 from minimr.data.columns import MOST_COLUMNS, ColumnIndex, Row, folded, keys_of, row_changes
 from minimr.data.fields import Field, KeyFields, position_of
-from minimr.data.shapes import copied_batches, usable_key
+from minimr.data.shapes import copied_batches, copied_pairs, usable_key
 from minimr.errors import JobFailed, brief
 from minimr.task.calling import Calling
 from minimr.task.context import TaskContext
@@ -41,11 +41,11 @@ class FieldReader:
         self._all_fields = self._getter(fields, True)
 
     def columns(
-        self, stream: Stream, with_records: bool = False, checked: Callable[[Any], Any] | None = None
+        self, stream: Stream, with_records: bool = False, are_keys: bool = False
     ) -> Iterator[tuple[list[Column], Batch]]:
         """Batch by batch, a column for each field. The batch holds the records only `with_records`.
 
-        `checked` is for the results of the functions; see `copied_batches`.
+        If the functions' results `are_keys`, one that is no key is refused while the error can name its record.
         """
         functions = {at: field for at, field in enumerate(self._fields) if callable(field)}
         names = [field for field in self._fields if not callable(field)]
@@ -60,11 +60,9 @@ class FieldReader:
         elif stream.borrowed or self._context.is_guarded:
             both = (lambda own: (call(own), pick(own))) if picks else lambda own: (call(own), own)
             pairs = self._calling(both).apply(stream, self._context)
-            first_checked = checked and (lambda pair: (checked(pair[0]), pair[1]) and pair)
-            batches = copied_batches(pairs.records(), self._context.budget.batch, first_checked)
-            found = (parts_of(batch, 2) for batch in batches)
+            found = copied_pairs(pairs.records(), self._context.budget.batch, are_keys)
         else:
-            found = self._beside_records(stream, self._calling(call), checked)
+            found = self._beside_records(stream, self._calling(call), usable_key if are_keys else None)
         for results, rest in found:
             batch = as_batch(rest)
             made = iter(parts_of(results, 0) if len(functions) > 1 else [results])
@@ -75,7 +73,7 @@ class FieldReader:
     def pairs(self, stream: Stream, key: KeyFields, value: KeyFields) -> Iterator[tuple[Column, Column]]:
         """Batch by batch, the keys and the values. Its fields are theirs."""
         width = len(key.fields)
-        for own, batch in self.columns(stream, False, None if value.functions else usable_key):
+        for own, batch in self.columns(stream, are_keys=not value.functions):
             yield key.combine(own[:width], batch.size), value.combine(own[width:], batch.size)
 
     def _calling(self, function: Callable[[Any], Any]) -> Calling:
@@ -98,13 +96,10 @@ class FieldReader:
             (given, held), changes = tee(segment), row_changes()
             if parts := list(copied_batches(calling.results(given, context), context.budget.batch, checked)):
                 results = concat([part.parts[0] if isinstance(part, Rows) else part for part in parts])
-                is_table = tables and changes == row_changes()
-                yield (
-                    results,
-                    tables[0].between(0, len(results))
-                    if is_table
-                    else Rows(list(islice(held, len(results)))),
-                )
+                if tables and changes == row_changes():
+                    yield results, tables[0].between(0, len(results))
+                else:
+                    yield results, Rows(list(islice(held, len(results))))
             tables.clear()
 
     def row(self, record: Any) -> Row:

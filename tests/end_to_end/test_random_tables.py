@@ -10,6 +10,7 @@ import polars
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from support import reads_missing_vectors
 
 import minimr
 
@@ -39,7 +40,7 @@ INNER = [
 NESTINGS = [
     pa.list_,
     pa.large_list,
-    lambda kind: pa.list_(kind, 2),
+    (lambda kind: pa.list_(kind, 2)) if reads_missing_vectors() else pa.list_,
     lambda kind: pa.struct({"a": kind, "b": pa.int64()}),
     lambda kind: pa.map_(pa.string(), kind),
     lambda kind: pa.map_(pa.int16(), kind),

@@ -12,7 +12,7 @@ import polars
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
-from support import cli
+from support import cli, reads_missing_vectors
 
 import minimr
 from minimr import InvalidJob, JobFailed
@@ -77,7 +77,8 @@ def test_large_integers_beside_none_stay_exact_in_pandas(size, collect):
 
 
 def test_a_missing_vector_does_not_round_the_others(collect):
-    data = saved("a.parquet", {"v": pa.array([None, [ID]], pa.list_(pa.int64(), 1))})
+    columns = {"v": pa.array([None, [ID]], pa.list_(pa.int64(), 1))}
+    data = saved("a.parquet", columns) if reads_missing_vectors() else minimr.records(pa.table(columns))
     assert collect(data.map_batches(same, format="pandas")) == [{"v": None}, {"v": [ID]}]
 
 
