@@ -147,7 +147,9 @@ def check_other_readers(folder, table):
     for name in names:
         kind = table[name].type
         if not kind.num_fields and not pa.types.is_duration(kind) and name != "uuid":
-            assert all(other[name].to_pylist() == table[name].to_pylist() for other in others), kind
+            # Before version 2, DuckDB has no nanoseconds with a zone.
+            lacks_it = kind == pa.timestamp("ns", "Europe/Berlin") and duckdb.__version__.startswith("1.")
+            assert all(own[name].to_pylist() == table[name].to_pylist() for own in others[lacks_it:]), kind
         assert all(
             other[name].is_null().to_pylist() == table[name].is_null().to_pylist() for other in others
         ), kind
