@@ -2,7 +2,7 @@
 
 A function may change an object after it has yielded it, so each record must be looked at before the next is asked
 for. A general loop over the fields would cost more than most functions do. But one function's records nearly always
-have one shape, and a loop with a line for each field is three times as fast. Its columns are the records' copy.
+have one shape, and a loop with a line for each field is up to three times as fast. Its columns are their copy.
 
 >>> print(source_of(shape_of(("word", 1))))
 def loop(records, room, column0, column1):

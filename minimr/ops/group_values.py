@@ -208,9 +208,13 @@ def _sort_keys(values: Column, order: KeysOf | bool, arrow: bool) -> Column:
     return typed_keys(comparable(keys), arrow)
 
 
+def _sorted(values: Column, order: KeysOf | bool, arrow: bool) -> Column:
+    return take(values, kernels.group(_sort_keys(values, order, arrow))[0])
+
+
 def in_memory(values: Sequence[Any], order: KeysOf, arrow: bool) -> tuple[Any, ...]:
     if arrow and len(values) > _MANY_VALUES:
-        return tuple(take(values, kernels.group(_sort_keys(values, order, arrow))[0]))
+        return tuple(_sorted(values, order, arrow))
     keys = values_of(order(values))
     return tuple(take(values, sort_order(keys if compare_natively(keys) else list(map(as_key, keys)))))
 
@@ -232,7 +236,7 @@ def from_segments(segments: Sequence[Segment], order: KeysOf | bool, context: Ta
         return DiskValues(_sorted_on_disk(segments, order, context) if order else segments, context)
     values = concat([segment.load().values for segment in segments])
     if order:
-        values = take(values, kernels.group(_sort_keys(values, order, has_arrays(values)))[0])
+        values = _sorted(values, order, has_arrays(values))
     return tuple(values_of(values))
 
 

@@ -47,12 +47,12 @@ class FieldReader:
 
         If the functions' results `are_keys`, one that is no key is refused while the error can name its record.
         """
-        functions = {at: field for at, field in enumerate(self._fields) if callable(field)}
+        functions = [field for field in self._fields if callable(field)]
         names = [field for field in self._fields if not callable(field)]
         # Where records must be copied, copying only the named fields costs less.
         picks = stream.borrowed and not (with_records or None in names)
         pick = self._getter(names, True)
-        call = self._getter(list(functions.values()), len(functions) > 1)
+        call = self._getter(functions, len(functions) > 1)
         found: Iterable[Sequence[Column]]
         if not functions:
             source = RecordStream([map(pick, stream.records())], self._context) if picks else stream

@@ -436,12 +436,8 @@ def extremes(parts: Sequence[KeyPart], bounds: Sequence[int], greatest: bool) ->
         """To the rows with their group's best score, as far as its highest 36 bits tell."""
         nonlocal rows, numbers
         least, most = _range(scores)
-        dropped = _int(max((most - least).bit_length() - 36, 0))
-        scores, least, most = (
-            pc.shift_right(scores, dropped),
-            least >> dropped.as_py(),
-            most >> dropped.as_py(),
-        )
+        dropped = max((most - least).bit_length() - 36, 0)
+        scores, least, most = pc.shift_right(scores, _int(dropped)), least >> dropped, most >> dropped
         scores = pc.subtract(scores, _int(least)) if greatest else pc.subtract(_int(most), scores)
         # With the group's number in the high bits, a running maximum ends each group at its best score.
         scores = pc.add(pc.shift_left(numbers, _int(37)), scores)
