@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from minimr.record import RunRecord, SlowItem
 from minimr.report.accounting import Account
-from minimr.report.diagnosis import FEW_RECORDS, SKEWED, Cause, Diagnosis, against_losses
+from minimr.report.advice import against_losses
+from minimr.report.diagnosis import FEW_RECORDS, SKEWED, Cause, Diagnosis
 from minimr.report.forecast import Forecast
 from minimr.report.measures import Measures, StepMeasures, TaskMeasures, TimeUse, summed
 from minimr.report.words import clipped, counted, duration, first_line, name_of, percent, times, uncapital

@@ -24,7 +24,7 @@ from minimr.util.machine import is_in_memory
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_files_of_the_user_with_a_companions_name_are_left_alone(inline, tmp_path, overwrite):
+def test_files_of_the_user_with_a_sidecars_name_are_left_alone(inline, tmp_path, overwrite):
     own = {"sales.report.html": "my report", "sales.run.json": '{"mine": 1}'}
     write_files(tmp_path, own)
     for _ in range(1 + overwrite):
@@ -37,7 +37,7 @@ def test_files_of_the_user_with_a_companions_name_are_left_alone(inline, tmp_pat
     assert cli("report", tmp_path / "sales.csv").returncode == 0
 
 
-def test_converting_an_output_keeps_its_companions(inline, tmp_path):
+def test_converting_an_output_keeps_its_sidecars(inline, tmp_path):
     (tmp_path / "raw.csv").write_text("a,b\nx,y\nx\n")
     inline.run(Job(input=tmp_path / "raw.csv", output=tmp_path / "clean.csv"), max_bad_records=1)
     before = {path: path.read_bytes() for path in tmp_path.glob("clean.*")}
