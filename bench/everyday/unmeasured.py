@@ -6,7 +6,8 @@ import sys
 from everyday.unwatched import main_with
 
 PATCH = (
-    "import minimr.task.task as task; task.counted; task.counted = lambda stream, context: (stream, int); "
+    "from minimr.task.stream import CountedStream; "
+    "CountedStream.segments = lambda self, *each: self._stream.segments(*each); "
 )
 
 if __name__ == "__main__":

@@ -549,7 +549,7 @@ class GroupedDataset(Generic[K, V]):
         return self._dataset._aggregate(self._key, columns)
 
     def count(self) -> Dataset[tuple[K, int]]:
-        value = self._value or KeyFields((), False)  # No column need be read only to be counted.
+        value = self._value or KeyFields((), True)  # No column need be read only to be counted.
         return self._dataset._group("group_by", self._key, value, "count", None, None)
 
     def sum(self) -> Dataset[tuple[K, V]]:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, repeat
 from operator import length_hint
-from typing import Any, NamedTuple, Protocol
+from sys import intern
+from typing import Any, Literal, NamedTuple, Protocol
 
 from minimr.data.column import Column, Composite, compacted, is_array, take, values_of
 from minimr.data.columns import Row, items_by_position, kinds_of
@@ -134,7 +135,9 @@ class Columns(Batch):
         if not self.parts:
             return map(self.kind, repeat((), self.size))
         copy = dict.copy if self.kind is dict else self.kind
-        return _dict_maker(len(self.names))(zip(*self.columns()), {}, copy, *self.names)
+        # A function's own texts are interned, and a dict is quickest to find the very same object.
+        names = [intern(name) if type(name) is str else name for name in self.names]
+        return row_filler(len(names), "copy(d)")(zip(*self.columns()), {}, copy, *names)
 
     def column(self, position: int) -> Sequence[Any]:
         return python_values(self.parts[position], self.names[position], self.path)
@@ -157,10 +160,10 @@ class Columns(Batch):
 
 
 @lru_cache(maxsize=64)
-def _dict_maker(width: int) -> Callable[..., Iterator[Any]]:
-    """A loop that fills one dict and copies it, which is up to twice as fast as `dict(zip(names, row))`."""
+def row_filler(width: int, gives: Literal["d", "copy(d)"]) -> Callable[..., Iterator[Any]]:
+    """A loop that fills one dict `d` with each row. Even with a copy, it is faster than `dict(zip(...))`."""
     names = [f"name{position}" for position in range(width)]
-    source = f"lambda rows, d, copy, {', '.join(names)}: (copy(d) for d[{'], d['.join(names)}], in rows)"
+    source = f"lambda rows, d, copy, {', '.join(names)}: ({gives} for d[{'], d['.join(names)}], in rows)"
     maker: Callable[..., Iterator[Any]] = eval(compile(source, f"{__file__} (written for a width)", "eval"))
     return maker
 
@@ -221,8 +224,22 @@ class Place(NamedTuple):
     blocks: int  # Blocks in the input; an estimate will do.
 
 
-def _on_the_record(record: Any) -> str:
-    return f"on the record {brief(record, 400)}"
+class Named(NamedTuple):
+    """A record or a key, as messages and reports show it."""
+
+    noun: str
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.noun} {self.text}".rstrip()
+
+
+def named_record(record: Any, noun: str = "record") -> Named:
+    return Named(noun, brief(record, 400))
+
+
+def named_key(group: tuple[Any, Any]) -> Named:
+    return Named("key", brief(group[0]))
 
 
 class InputBatch(NamedTuple):
@@ -235,7 +252,7 @@ class InputBatch(NamedTuple):
     line_of: Callable[[int], int | None] | None = None
     # A number for each record that is the same however the file is split, such as its offset.
     ids: Callable[[], Sequence[int]] | None = None
-    describe: Callable[[Any], str] = _on_the_record
+    describe: Callable[[Any], Named] = named_record
 
     @property
     def size(self) -> int:
@@ -257,10 +274,18 @@ class Origin(NamedTuple):
     def line(self) -> int | None:
         return self.source.line_of(self.position) if self.source.line_of else None
 
-    def __str__(self) -> str:
+    @property
+    def place(self) -> str:
+        """Such as "in sales.csv, line 7". Empty if it is from no file."""
         path, line = self.source.path, self.line
-        file = f"in {path}{f', line {line}' if line else ''}, " if path else ""
-        return file + self.source.describe(self.record)
+        return f"in {path}{f', line {line}' if line else ''}" if path else ""
+
+    @property
+    def named(self) -> Named:
+        return self.source.describe(self.record)
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [self.place, f"on the {self.named}"]))
 
 
 class Cursor(NamedTuple):

@@ -87,6 +87,11 @@ def is_array(column: Column) -> bool:
     return not isinstance(column, (*_SEQUENCES, Composite))
 
 
+def is_flat(column: Column) -> bool:
+    """Whether its values are not made anew, as lists or dicts, for each reader."""
+    return not isinstance(column, Composite) and not (is_array(column) and column.type.num_fields)
+
+
 def arrow_kernels() -> ModuleType:
     """Imported only once there is an array, since that takes a worker 0.15 s and 40 MB."""
     from minimr.data.kernels import arrow

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import count, pairwise
 from typing import Any
 
-from minimr.data.batch import Origin, Rows, Tuples, parts_of
+from minimr.data.batch import Named, Origin, Rows, Tuples, parts_of
 from minimr.data.column import Column, Composite, Pickles, Positions, arrow_kernels, is_array, take, values_of
 from minimr.data.columns import ColumnNames, Names, Row
 from minimr.data.fields import Field, KeyFields
@@ -141,9 +141,9 @@ class Summarise(Map):
         self._names = list(functions)
         self._key_names = key_names
 
-    def item(self, record: Any, origin: Origin | None) -> str:
+    def item(self, record: Any, origin: Origin | None) -> Named:
         key = tuple(record[name] for name in self._key_names)
-        return f"on the key {brief(key[0] if len(key) == 1 else key)}"
+        return Named("key", brief(key[0] if len(key) == 1 else key))
 
     def results(self, records: Iterable[Any], context: TaskContext) -> Iterator[Any]:
         return super().results(self._sound(records, context) if context.is_guarded else records, context)

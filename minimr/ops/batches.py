@@ -32,7 +32,7 @@ from minimr.task.failures import StepError
 from minimr.task.operator import Function
 from minimr.task.pacing import CallOptions
 from minimr.task.sharing import are_immutable, copy_of
-from minimr.task.stream import BatchStream, RecordStream, Stream
+from minimr.task.stream import BatchStream, Stream
 from minimr.util.tags import tagged
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class MapBatches(Calling):
         """Each with `size` records, but for the last."""
         parts: Parts = []
         room = self.size
-        for batch in _singly(stream, context) if isinstance(stream, RecordStream) else stream.batches():
+        for batch in _singly(stream, context) if stream.by_record else stream.batches():
             while batch.size >= room:
                 yield [*parts, batch.between(0, room)]
                 batch, parts, room = batch.between(room, batch.size), [], self.size

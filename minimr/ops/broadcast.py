@@ -165,4 +165,5 @@ class _Probed(BatchStream):
         for keys, rows in join.side.read(stream, context):
             context.enter("join")
             join.side.split_nulls(keys, context)  # The small side has no null key, so those find no partner.
-            yield from context.cache[join.step].probe(keys, rows)[1]
+            matcher = context.cache[join.step]
+            yield from matcher.probe(matcher.find(keys), rows)[1]

@@ -7,15 +7,16 @@ whose numbers were chosen.
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from datetime import date
+from typing import Any, NamedTuple
 
 from minimr.data import kernels
 from minimr.data.batch import Batch, InputBatch, Place, Tuples
 from minimr.data.column import Column, take, values_of
-from minimr.data.columns import ColumnNames, Names
+from minimr.data.columns import ColumnNames, Names, kinds_of
 from minimr.data.content_keys import any_content_key, content_keys
 from minimr.data.fields import KeyFields
-from minimr.data.typed import typed, typed_keys
+from minimr.data.typed import memory_of, typed, typed_keys
 from minimr.ops.aggregates import First
 from minimr.ops.group import GroupSource
 from minimr.ops.group_values import LoadValues
@@ -34,11 +35,12 @@ from minimr.shuffle.slices import open_key_range
 from minimr.task.context import TaskContext
 from minimr.task.fields import FieldReader
 from minimr.task.intermediate import IntermediateSource, IntermediateWriter, batches_in
-from minimr.task.stream import Stream
+from minimr.task.stream import CountedStream, Stream
 from minimr.util.tags import tagged
 
 _NUMBERS_PER_TASK = 1 << 40
 _BATCHES_BETWEEN_LOOKS = 16
+_MOST_KEY_MEMORY = 32_000_000
 
 
 class Distinct(Node):
@@ -109,24 +111,21 @@ class NumberingSink(NamedTuple):
         writer = IntermediateWriter(context)
         buffer = sorter_for(context, self.routing, self.first)
         start = number = context.file.source * _NUMBERS_PER_TASK
-        reader = FieldReader(self.key.fields if self.key else (), self.step, context)
-        rest = 0  # Batches until it is worth looking for repeats again.
-        for columns, batch in reader.columns(stream, with_records=True):
-            context.result.records_out += batch.size
-            keys = self._keys(columns, batch, context.uses_arrow)
-            if self.first and (rest := rest - 1) < 0:
-                # A record whose key its own batch has had before need not even be stored.
-                order, bounds = kernels.group(keys := typed_keys(keys, context.uses_arrow), in_order=False)
-                if 2 * len(bounds) < batch.size:
-                    firsts = sorted(kernels.picked(order, bounds[:-1], keys))
-                    keys, batch = take(keys, firsts), batch.take(firsts)
-                else:
-                    rest = _BATCHES_BETWEEN_LOOKS
+        reader = FieldReader(self.key.fields if self.key else [None], self.step, context)
+        counted = CountedStream(stream)
+        repeats = Repeats(counted.count, context)
+        for columns, batch in reader.columns(counted, True, drops=repeats.test if self.first else None):
+            keys = typed_keys(self._keys(columns, batch, context.uses_arrow), context.uses_arrow)
+            if self.first and (firsts := repeats.firsts(keys)):
+                if stream.borrowed:
+                    repeats.remember(take(Tuples(columns, batch.size) if columns[1:] else columns[0], firsts))
+                keys, batch = take(keys, firsts), batch.take(firsts)
             buffer.add(keys, range(number, number + batch.size))
             writer.write(batch)
             number += batch.size
         buffer.close()
         writer.close(start)
+        context.result.records_out = counted.count()
 
     def _keys(self, columns: Sequence[Column], batch: Batch, arrow: bool) -> Column:
         if not self.first:
@@ -134,6 +133,62 @@ class NumberingSink(NamedTuple):
         if self.key:
             return self.key.combine([content_keys(typed(own, arrow)) for own in columns], batch.size)
         return content_keys(typed(batch, arrow))
+
+
+@tagged("shuffle")
+class Repeats:
+    """Finds records whose key their own task has had before, and which need not even be stored.
+
+    It looks only while a third of the records are such. The reducers find all others.
+    """
+
+    def __init__(self, records_read: Callable[[], int], context: TaskContext) -> None:
+        self._records_read = records_read
+        self._keys: set[Any] = set()
+        self._room = min(context.budget.buffer // 4, _MOST_KEY_MEMORY)
+        self._stored = 0
+        self._pause = 0  # Batches until it looks again.
+        self._are_many = False
+
+    def firsts(self, keys: Column) -> list[int] | None:
+        """In a batch, the position of each key's first record. None stands for all positions."""
+        firsts = None
+        self._pause -= 1
+        if self._pause < 0:
+            order, bounds = kernels.group(keys, in_order=False)
+            kept, read = len(bounds), len(keys)
+            if self._are_many:  # Then `test` may have dropped most of them.
+                kept, read = kept + self._stored, self._records_read()
+            self._are_many = 3 * kept < 2 * read
+            self._pause = 0 if self._are_many else _BATCHES_BETWEEN_LOOKS
+            firsts = sorted(kernels.picked(order, bounds[:-1], keys)) if self._are_many else None
+        self._stored += len(firsts or keys)
+        return firsts
+
+    def remember(self, fields: Column) -> None:
+        """Only plain values, since for others `==` might say something else than their content keys do."""
+        if self._room > 0 and _are_plain(fields):
+            self._room -= memory_of(fields)
+            self._keys.update(values_of(fields))
+
+    def test(self, key_of: Callable[[Any], Any]) -> Callable[[Any], bool] | None:
+        """Tells a record with a remembered key, before it is copied."""
+
+        def is_stored(record: Any) -> bool:
+            key = key_of(record)
+            try:
+                return key in keys
+            except TypeError:
+                return False
+
+        keys = self._keys
+        return is_stored if keys and self._are_many else None
+
+
+def _are_plain(column: Column) -> bool:
+    if isinstance(column, Tuples):
+        return all(map(_are_plain, column.parts))
+    return kinds_of(values_of(column)) <= {str, bytes, int, float, date, type(None)}
 
 
 @tagged("shuffle")

@@ -6,19 +6,21 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib.util import source_hash
-from itertools import count, islice
+from itertools import chain, count, islice
 from math import ceil, inf
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from minimr.data.arrays import array_batch
-from minimr.data.batch import Batch, InputBatch, Place
+from minimr.data.batch import Batch, InputBatch, Place, Rows
 from minimr.data.column import Column, Composite, Pickles, values_of
-from minimr.data.columns import ColumnNames, keys_of, merged_columns
+from minimr.data.columns import Alike, ColumnNames, keys_of, kinds_of, merged_columns
+from minimr.data.copying import ATOMS
 from minimr.data.frames import schema_of, table_batch
 from minimr.data.record_file import RecordBlock, RecordFile
 from minimr.data.shapes import copied_batches
 from minimr.data.shipping import pickler, ship, unship
+from minimr.data.typed import memory_of
 from minimr.errors import JobFailed
 from minimr.plan.context import PlanContext
 from minimr.plan.node import Node
@@ -82,16 +84,14 @@ class GivenInput:
         self.is_whole = False
         self._file = RecordFile.temporary(scratch)
         self._table = table_batch(iterable) or array_batch(iterable)
-        self.found: ColumnNames = (
-            schema_of(self._table) if self._table else ()
-        )  # The keys of the dicts so far.
+        # The keys of the dicts so far.
+        self.found: ColumnNames = schema_of(self._table) if self._table else ()
         self._batch_size = batch_size
         self._iterable = iterable
         self._records: Iterator[Any] | None = None
         self._failure = ""
-        self._identities: dict[
-            int, Any
-        ] = {}  # By their first record, of the batches whose bytes will not serve.
+        # By their first record, of the batches whose bytes will not serve.
+        self._identities: dict[int, Any] = {}
 
     @property
     def size(self) -> int:
@@ -144,7 +144,22 @@ class GivenInput:
         if self._records is None:
             self._records = iter(self._iterable)
         records = islice(self._records, total and total - self._file.records)
+        if type(self._iterable) in (list, tuple):
+            lists = iter(lambda: list(islice(records, _MOST_TAKEN)), [])
+            return chain.from_iterable(map(self._of_listed, lists))
+        return self._copies(records)
+
+    def _copies(self, records: Iterable[Any]) -> Iterator[Batch]:
         return map(_with_objects, copied_batches(records, self._batch_size))
+
+    def _of_listed(self, records: list[Any]) -> Iterable[Batch]:
+        """Nothing changes a list's records meanwhile, so plain values need not be looked at one by one."""
+        if not (kinds := kinds_of(records)) <= ATOMS:
+            return self._copies(records)
+        if len(records) == 1 or memory_of(Alike(records) if len(kinds) == 1 else records) <= self._batch_size:
+            return [Rows(records)]
+        middle = len(records) // 2
+        return chain(self._of_listed(records[:middle]), self._of_listed(records[middle:]))
 
     def sources(self, split_size: int, all_at_once: bool, multiple: int) -> Iterator[SourceSpec]:
         """At least one. Unless they are `all_at_once`, each is a little larger than the one before."""

@@ -15,19 +15,18 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from minimr.data.batch import Batch, Columns, InputBatch, Tuples, parts_of
+from minimr.data.batch import Batch, Columns, InputBatch, Tuples, named_key, parts_of
 from minimr.data.column import Column, concat, has_arrays, take, values_of
 from minimr.data.columns import ColumnNames, Names
 from minimr.data.fields import KeyFields
 from minimr.data.shapes import copied_pairs
 from minimr.data.typed import typed
-from minimr.errors import brief
 from minimr.keys import Key
 from minimr.ops.aggregates import Sum
 from minimr.ops.group_values import Combine, LoadValues, with_sorted_values
 from minimr.ops.hot_keys import plan_reducers, state_of_segments
 from minimr.ops.map import FlatMap
-from minimr.ops.statistics import Top, compared
+from minimr.ops.statistics import compared
 from minimr.ops.user_aggregate import UserAggregate, finished, folded, planned, users_code_in
 from minimr.ops.value_key import ValueKey
 from minimr.plan.context import PlanContext
@@ -81,7 +80,7 @@ class Group(Node):
         self.combine = combine
         self.sort_values = sort_values
         self.in_order = in_order
-        order = Top(1, sort_values) if isinstance(sort_values, ValueKey) else reducer
+        order = sort_values if isinstance(sort_values, ValueKey) else reducer
         self.compares = compared(value.fields, order) if key else ()
 
     def plan(self, context: PlanContext, inputs: Sequence[Records]) -> Planning[Records]:
@@ -202,12 +201,10 @@ class GroupSource(NamedTuple):
                     place = part.place(len(groups.keys), start)
                     if aggregate:
                         item = InputBatch(place, self._aggregated(aggregate, some, part, context))
-                        yield item if self.names else item._replace(describe=_on_the_key)
+                        yield item if self.names else item._replace(describe=named_key)
                     else:
                         values = list(some.tuples()) if isinstance(data, Slice) else [data]
-                        yield InputBatch(
-                            place, Tuples([some.keys, values], len(values)), describe=_on_the_key
-                        )
+                        yield InputBatch(place, Tuples([some.keys, values], len(values)), describe=named_key)
             finally:
                 if done := tracker.units_begun() - begun:
                     rows = groups.bounds[first + done] - groups.bounds[first]
@@ -291,7 +288,3 @@ def _aggregated(aggregate: Aggregate, key: Key, values: Sequence[Any]) -> list[t
 
 def _finished(aggregate: Aggregate, key: Key, state: tuple[Any]) -> list[tuple[Key, Any]]:
     return [(key, finished(aggregate, state))]
-
-
-def _on_the_key(group: tuple[Key, Any]) -> str:
-    return f"on the key {brief(group[0])}"

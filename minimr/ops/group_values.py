@@ -9,7 +9,7 @@ from itertools import accumulate, chain, compress
 from typing import Any
 
 from minimr.data import kernels
-from minimr.data.batch import Origin, Tuples
+from minimr.data.batch import Named, Origin, Tuples, named_key
 from minimr.data.blobs import Blob, dumps
 from minimr.data.column import Column, arrow_kernels, compacted, concat, has_arrays, take, values_of
 from minimr.data.copying import ATOMS, detach
@@ -64,8 +64,8 @@ class Combine(Calling):
 
         return state
 
-    def item(self, record: Any, origin: Origin | None) -> str:
-        return f"on the key {brief(record[0])}"
+    def item(self, record: Any, origin: Origin | None) -> Named:
+        return named_key(record)
 
     def failed(self, record: Any, error: Exception, context: TaskContext) -> Iterable[Any]:
         if not may_skip(error, context):

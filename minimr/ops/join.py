@@ -14,14 +14,15 @@ other side probes that.
 [{'id': 2, 'item': 'jam', 'name': 'Ada'}]
 """
 
+from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from minimr.data import kernels
-from minimr.data.batch import Batch, InputBatch, Tuples
-from minimr.data.column import concat, take
+from minimr.data.batch import Batch, InputBatch, Tuples, named_record
+from minimr.data.column import Column, Positions, concat, packed, take
 from minimr.data.columns import ColumnNames, Names
-from minimr.errors import brief
 from minimr.keys import Key
 from minimr.ops.broadcast import (
     BroadcastSink,
@@ -60,6 +61,7 @@ from minimr.task.stream import Stream
 from minimr.util.tags import tagged
 
 Batches = Iterator[Batch]
+_named_row = partial(named_record, noun="joined row")
 
 
 class Join(Node):
@@ -198,7 +200,7 @@ class JoinSource(NamedTuple):
                 if not tracker.covers(part.block, first):
                     break
                 if (part.block, first + joined.size) > tracker.start:
-                    yield InputBatch(part.place(size, first), joined, describe=_on_the_joined_row)
+                    yield InputBatch(part.place(size, first), joined, describe=_named_row)
                 first += joined.size
             if tracker.opens(part.block) and tracker.covers(part.block):
                 context.result.keys += keys
@@ -216,14 +218,15 @@ class JoinSource(NamedTuple):
             Groups.merged(data.sides[side] or nothing[side]),
             data.sides[1 - side] or nothing[1 - side],
         )
-        keys = (
-            len(kernels.group(concat([build.keys, *(groups.keys for groups in probe)]), in_order=False)[1])
-            - 1
-        )
         matcher = Matcher(self.joining, side, build, context.budget.slice // 4)
-        probe_keys, rows = concat([own.row_keys() for own in probe]), concat([own.values for own in probe])
-        size, batches = matcher.probe(probe_keys, rows, self.in_order)
-        return keys, size, (batch for _, batch in batches)
+        # A key is looked up once for each run, however many rows it has there.
+        keys, numbers = _keys_and_numbers(probe)
+        found = matcher.find(keys)
+        lacking = take(keys, kernels.at_least(found, len(build.keys), kernels.suited_to(keys)))
+        distinct = len(build.keys) + len(kernels.group(lacking, in_order=False)[1]) - 1
+        rows, order = concat([own.values for own in probe]), take(keys, numbers) if self.in_order else None
+        size, batches = matcher.probe(kernels.picked(found, numbers, keys), rows, order)
+        return distinct, size, (batch for _, batch in batches)
 
     def _join_spilled_group(self, data: SpilledGroup, context: TaskContext) -> tuple[int, Batches]:
         how = self.joining.how
@@ -259,6 +262,15 @@ class JoinSource(NamedTuple):
                 yield from (batch for _, batch in matcher.probe([0] * segment.rows, segment.load().values)[1])
 
 
+def _keys_and_numbers(runs: Sequence[Groups]) -> tuple[Column, Positions]:
+    """The keys of each run in turn; and for each row, the position of its key among those."""
+    keys, sizes = concat([own.keys for own in runs]), array("q")
+    for own in runs:
+        sizes += packed(own.sizes())
+    suited = kernels.suited_to(keys)
+    return keys, suited.group_numbers(suited.running(sizes))
+
+
 def _blocks(segments: Sequence[Segment], memory: float) -> Iterator[list[Segment]]:
     block: list[Segment] = []
     filled = 0.0
@@ -270,7 +282,3 @@ def _blocks(segments: Sequence[Segment], memory: float) -> Iterator[list[Segment
             block, filled = [], 0
     if block:
         yield block
-
-
-def _on_the_joined_row(row: Any) -> str:
-    return f"on the joined row {brief(row, 400)}"

@@ -46,7 +46,7 @@ class FirstRecords(Operator):
         self.count = self.takes = count
 
     def apply(self, stream: Stream, context: TaskContext) -> Stream:
-        if isinstance(stream, RecordStream):
+        if stream.by_record:
             return RecordStream([islice(stream.records(), self.count)], context)
         return BatchStream(self._first(stream.batches()), context)
 

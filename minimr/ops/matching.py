@@ -66,7 +66,7 @@ class Matcher:
     >>> from minimr.shuffle.sides import RIGHT
     >>> joining = Joining("left", ("item", "name"), [(0, None), (None, 0)], (1, 1))
     >>> matcher = Matcher(joining, RIGHT, Groups.of([2], Tuples([["Ada"]], 1)), 10**6)
-    >>> size, batches = matcher.probe([1, 2], Tuples([["tea", "jam"]], 2))
+    >>> size, batches = matcher.probe(matcher.find([1, 2]), Tuples([["tea", "jam"]], 2))
     >>> [batch.records() for _, batch in batches]
     [[{'item': 'tea', 'name': None}, {'item': 'jam', 'name': 'Ada'}]]
     """
@@ -78,7 +78,7 @@ class Matcher:
         self._joining = joining
         self._side = side
         self._keys = build.keys
-        self._find = kernels.finder(build.keys, is_reused)
+        self.find = kernels.finder(build.keys, is_reused)
         self._memory = memory
         self._kernels = build.suited_kernels
         # A key that is not found leads to one more group. That is empty, unless its row is to be kept.
@@ -94,26 +94,24 @@ class Matcher:
         self._largest = largest_of(self._rows)
 
     def probe(
-        self, keys: Column, rows: Tuples, in_order: bool = False
+        self, found: Positions, rows: Tuples, order: Column | None = None
     ) -> tuple[int, Iterator[tuple[Iterable[int], Batch]]]:
         """How many rows come out, and those in batches, each with the positions of its rows among those given.
 
-        If the build side's unmatched rows are kept, `keys` must be all that could match it.
+        `found` is what `find` gives for the rows' keys. With those keys as the `order`, the output is sorted.
+        If the build side's unmatched rows are kept, the rows must be all that could match it.
         """
         if KEEPS_UNMATCHED[self._joining.how][self._side]:
-            keys, rows = self._with_unmatched(keys, rows)
-        if in_order:
-            order = kernels.group(keys)[0]
-            keys, rows = take(keys, order), take(rows, order)
-        found = self._find(keys)
+            # Each key that only the build side has gets a row of Nones.
+            matched = set(found)
+            unmatched = [position for position in range(len(self._keys)) if position not in matched]
+            found, rows = [*found, *unmatched], _with_nones(rows, len(unmatched))
+            order = None if order is None else concat([order, take(self._keys, unmatched)])
+        if order is not None:
+            positions = kernels.group(order)[0]
+            found, rows = kernels.picked(found, positions, order), take(rows, positions)
         ends = self._kernels.bounds_of(self._bounds, found)
         return ends[-1], self._batches(found, ends, _with_nones(rows, 0))
-
-    def _with_unmatched(self, keys: Column, rows: Tuples) -> tuple[Column, Tuples]:
-        """With a row of Nones for each key that only the build side has."""
-        matched = set(self._find(keys))
-        unmatched = [position for position in range(len(self._keys)) if position not in matched]
-        return concat([keys, take(self._keys, unmatched)]), _with_nones(rows, len(unmatched))
 
     def _batches(
         self, found: Positions, ends: Positions, rows: Tuples

@@ -96,7 +96,7 @@ class DrawById(Operator):
             ids = self.ids.in_batch(batch.origin.source)[batch.origin.position :][: batch.size]
             return Tuples([list(map(draw, ids)), batch], batch.size)
 
-        if isinstance(stream, RecordStream):
+        if stream.by_record:
             return RecordStream(map(each, stream.segments()), context, stream.borrowed)
         return BatchStream((whole(batch) for batch in stream.batches() if batch.size), context)
 

@@ -50,17 +50,14 @@ class SelectColumns(Operator):
 
     def apply(self, stream: Stream, context: TaskContext) -> Stream:
         selected = _Selected(stream, FieldReader(self.columns, self.step, context))
-        return (
-            RecordStream(selected.segments(), context, stream.borrowed)
-            if isinstance(stream, RecordStream)
-            else selected
-        )
+        return RecordStream(selected.segments(), context) if stream.borrowed else selected
 
 
 class _Selected(Stream):
     def __init__(self, stream: Stream, reader: FieldReader) -> None:
         self._stream = stream
         self._reader = reader
+        self.by_record = stream.by_record
 
     def segments(self, each: Each = records_of) -> Iterator[Iterable[Any]]:
         if isinstance(self._stream, InputStream):

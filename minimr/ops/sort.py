@@ -1,6 +1,8 @@
 """`order_by`: a shuffle under the sort key, whose reducers get ranges of keys in order and only merge."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from datetime import date
+from functools import partial
 from typing import Any, NamedTuple
 
 from minimr.data import kernels
@@ -19,10 +21,11 @@ from minimr.shuffle.reader import KeyRange, Slice
 from minimr.shuffle.slices import merged, read_slices, rows_in
 from minimr.task.context import TaskContext
 from minimr.task.fields import FieldReader
-from minimr.task.stream import Stream
+from minimr.task.stream import CountedStream, Stream
 from minimr.util.tags import tagged
 
 _LARGEST_SMALL_TOP = 100_000
+_ORDERED = (int, float, str, bytes, date)  # Two values of one of these compare as keys do, or not at all.
 _BATCH_SIZE = 4096  # Few enough to stay in the cache on their way through the operators.
 
 
@@ -77,8 +80,9 @@ class SortSink(NamedTuple):
         sorter = ExternalSorter(context, None, context.file, self.top)
         reader = FieldReader(self.terms.fields, self.step, context)
         narrower = FieldReader(self.columns or (), self.step, context)
-        for columns, batch in reader.columns(stream, with_records=True):
-            context.result.records_out += batch.size
+        counted = CountedStream(stream)
+        drops = None if self.top is None else partial(self._is_out, sorter)
+        for columns, batch in reader.columns(counted, with_records=True, drops=drops):
             columns = list(map(comparable, columns))
             # Before a limit, most records cost one comparison, and are never sorted.
             if (contenders := self._contenders(columns[0], sorter.last_of_top)) is not None:
@@ -91,15 +95,27 @@ class SortSink(NamedTuple):
                 keys = Tuples(terms, batch.size) if len(terms) > 1 else terms[0]
                 sorter.add(keys, narrower.table(batch) if self.columns else batch)
         sorter.close()
+        context.result.records_out = counted.count()
+
+    def _first_term(self, keys: Column) -> Column:
+        term = keys.parts[0] if len(self.descends) > 1 else keys
+        return term.parts[0] if self.descends[0] else term
+
+    def _is_out(self, sorter: ExternalSorter, terms_of: Callable[[Any], Any]) -> Callable[[Any], bool] | None:
+        """Tells a record that is sure to come after the last of the top so far."""
+        last = sorter.last_of_top
+        if last is None or (kind := type(limit := value_at(self._first_term(last), 0))) not in _ORDERED:
+            return None
+        term_of = terms_of if len(self.descends) == 1 else lambda record: terms_of(record)[0]
+        if self.descends[0]:
+            return lambda record: type(term := term_of(record)) is kind and term < limit
+        return lambda record: type(term := term_of(record)) is kind and term > limit
 
     def _contenders(self, first_term: Column, last: Column | None) -> Positions | None:
         """The records that may come before the `last` of the top so far. None stands for all."""
         if last is None:
             return None
-        if len(self.descends) > 1:
-            last = last.parts[0]
-        if self.descends[0]:
-            last = last.parts[0]
+        last = self._first_term(last)
         while isinstance(first_term, Tuples) and isinstance(last, Tuples) and first_term.parts and last.parts:
             first_term, last = first_term.parts[0], last.parts[0]
         return kernels.at_most(first_term, value_at(last, 0), self.descends[0])

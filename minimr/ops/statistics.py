@@ -203,13 +203,10 @@ class Quantile(Aggregate):
 
 
 def compared(value: Sequence[Field], reducer: Any) -> Sequence[Field]:
-    """The fields of a record by whose order this reducer picks among values that are made of the fields `value`."""
-    if isinstance(reducer, Top):
-        return (
-            reducer.by.key.fields
-            if tuple(value) == (None,)
-            else value
-            if reducer.by.key.fields == (None,)
-            else ()
-        )
+    """The fields of a record whose order matters to a reducer or a `ValueKey`, if a value is the fields `value`."""
+    order = reducer.by if isinstance(reducer, Top) else reducer
+    if isinstance(order, ValueKey):
+        if tuple(value) == (None,):
+            return order.key.fields
+        return value if order.key.fields == (None,) else ()
     return value if isinstance(reducer, str) and reducer in ("min", "max") else ()

@@ -18,7 +18,6 @@ from minimr.data.column import (
     value_at,
     values_of,
 )
-from minimr.data.kernels import python
 from minimr.keys import Rank, rank
 
 
@@ -93,9 +92,7 @@ class Groups(NamedTuple):
 
     def with_over(self, counts: Sequence[int], least: int) -> Positions:
         """The positions of the keys whose count is more than `least`."""
-        own = self.suited_kernels
-        positions: Positions = own.at_most(counts if own is python else own.integers(counts), least + 1, True)
-        return positions
+        return kernels.at_least(counts, least + 1, self.suited_kernels)
 
     def group_numbers(self) -> Positions:
         """For each value, the position of its key."""

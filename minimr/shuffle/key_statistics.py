@@ -9,7 +9,7 @@ from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from operator import add, attrgetter
 from random import Random
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from typing import NamedTuple
 from minimr.data import kernels
 from minimr.data.blobs import Blob, dumps
 from minimr.data.column import Column, concat, packed, take, value_at, values_of
+from minimr.data.kernels import python
 from minimr.data.typed import memory_of
 from minimr.errors import JobFailed
 from minimr.keys import Key, Rank
@@ -197,7 +198,8 @@ class KeyStatisticsTask(NamedTuple):
             rows = tally.shuffled
             usual = self._usual_work(tally, rows)
             work = work_of(cost, values_of(tally.keys), _summed(tally.records)) if cost else usual
-            totals = [0, *accumulate(work)]
+            # Only counts come as a view of an Arrow array.
+            totals = (kernels.suited_to(tally.keys) if type(work) is memoryview else python).running(work)
             seen += totals[-1]
             grain = max(seen, self.least_work) / self.loads
             start = 0
@@ -217,7 +219,10 @@ class KeyStatisticsTask(NamedTuple):
     def _usual_work(self, tally: Tally, rows: list[Sequence[int]]) -> Sequence[float]:
         work: Sequence[float] = rows[0]
         if self.how:
-            work = list(map(add, map(add, *rows), rows_out(self.how, *rows)))
+            how = self.how
+            work = kernels.suited_to(tally.keys).of_pairs(
+                lambda left, right: left + right + rows_out(how, left, right), *rows
+            )
         return list(map(add, work, tally.bulk)) if tally.bulk else work
 
     def _single(self, key: Key, rows: list[int], work: float, usual_work: float) -> Load:

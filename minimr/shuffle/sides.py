@@ -1,8 +1,4 @@
-"""The two sides of a join, and how many rows each kind of join makes of them."""
-
-from collections.abc import Iterable, Sequence
-from itertools import repeat
-from operator import mul, not_
+"""The two sides of a join, and what each kind of join makes of them."""
 
 LEFT, RIGHT = 0, 1
 # By kind of join: whether the left side's, and the right side's, unmatched rows are in the output.
@@ -18,13 +14,9 @@ KEEPS_UNMATCHED = {
 FILTERS = ("semi", "anti")
 
 
-def rows_out(how: str, lefts: Sequence[int], rights: Sequence[int]) -> Iterable[int]:
-    """The rows that each key yields, given its rows on each side."""
+def rows_out(how: str, left: int, right: int) -> int:
+    """The rows that a key yields, given its rows on each side."""
     if how in FILTERS:
-        return map(mul, lefts, map(bool if how == "semi" else not_, rights))
+        return left if bool(right) == (how == "semi") else 0
     keeps_left, keeps_right = KEEPS_UNMATCHED[how]
-    return map(
-        mul,
-        map(max, lefts, repeat(1)) if keeps_right else lefts,
-        map(max, rights, repeat(1)) if keeps_left else rights,
-    )
+    return max(left, keeps_right) * max(right, keeps_left)

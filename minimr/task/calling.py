@@ -25,7 +25,7 @@ from traceback import walk_tb
 from types import CoroutineType, FunctionType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
-from minimr.data.batch import Origin
+from minimr.data.batch import Batch, Origin
 from minimr.data.blobs import DataLost, Unpicklable
 from minimr.data.copying import detach
 from minimr.data.record_file import RecordFile
@@ -35,10 +35,11 @@ from minimr.task.bad_records import CallCounts
 from minimr.task.context import TaskContext
 from minimr.task.failures import StepError, failure_of
 from minimr.task.meter import Call, Item, Meter
+from minimr.task.narrow_rows import NarrowRows, columns_read
 from minimr.task.operator import Function, Operator
 from minimr.task.pacing import CallOptions, Pacer
 from minimr.task.sharing import ALONE, IMMUTABLE, are_immutable, copy_of, is_shared, unshared
-from minimr.task.stream import RecordStream, Stream
+from minimr.task.stream import Each, RecordStream, Stream, records_of
 from minimr.task.user_context import is_from_factory
 from minimr.util.callables import is_async
 from minimr.util.tags import tagged
@@ -122,8 +123,17 @@ class Calling(Operator):
         if self.options.threads:
             records = map(copy_of, stream.records()) if stream.borrowed else stream.records()
             return RecordStream(self.threaded(records, self.new_pool(context), context), context)
-        segments = (self.results(segment, context) for segment in stream.segments())
+        names = self.columns_read(context)
+        if self.passes_records and names and not stream.borrowed:
+            return _Filtered(stream, partial(self.results, context=context), names, context)
+        each = narrow_rows(names, context) if names and not self.passes_records else records_of
+        segments = (self.results(segment, context) for segment in stream.segments(each))
         return RecordStream(segments, context, stream.borrowed or not self.passes_records)
+
+    def columns_read(self, context: TaskContext) -> list[str] | None:
+        """If `NarrowRows` of these will do. A small job keeps its whole rows, for a debugger to show."""
+        is_plain = not (context.is_guarded or self.options.retry or self.by_key)
+        return columns_read([self.function]) if is_plain and context.uses_arrow else None
 
     def results(self, records: Iterable[Any], context: TaskContext) -> Iterator[Any]:
         """The outputs of each record in turn."""
@@ -160,9 +170,8 @@ class Calling(Operator):
             for record in some:
                 try:
                     result = call(record)
-                    callable(
-                        record
-                    )  # Any call into C lets the profiler look, before the record has moved on.
+                    # Any call into C lets the profiler look, before the record has moved on.
+                    callable(record)
                     # The first three cases only spare the commonest results a call of `outputs`.
                     if gives_result and type(result) is not CoroutineType:
                         yield result
@@ -214,8 +223,9 @@ class Calling(Operator):
                             is_held = getrefcount(result) > ALONE
                             # The loop only spares flat tuples and dicts a call of `is_shared`.
                             is_new_dict = kind is dict and not is_held
+                            is_tuple = isinstance(result, tuple)
                             for field in (
-                                result if kind is tuple else result.values() if is_new_dict else (result,)
+                                result if is_tuple else result.values() if is_new_dict else (result,)
                             ):
                                 if type(field) not in IMMUTABLE:
                                     del field
@@ -318,6 +328,40 @@ class Calling(Operator):
                 yield from finish(max(threads - context.takes, 0))
             yield from finish(0 if is_alone else _BACKLOG * threads)
         yield from finish(0)
+
+
+def narrow_rows(names: Iterable[str], context: TaskContext) -> NarrowRows:
+    context.narrow_rows.append(rows := NarrowRows(names))
+    return rows
+
+
+class _Filtered(RecordStream):
+    """What passes a filter that reads only these `names`. Of a table, no whole row is made unless a reader wants it."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        passing: Callable[[Iterable[Any]], Iterator[Any]],
+        names: list[str],
+        context: TaskContext,
+    ) -> None:
+        super().__init__((), context, borrowed=False)
+        self._stream = stream
+        self._passing = passing
+        self._names = names
+
+    def segments(self, each: Each = records_of) -> Iterator[Iterable[Any]]:
+        if not isinstance(each, NarrowRows):
+            return map(self._passing, self._stream.segments())
+        each.names += self._names
+        return map(self._passing, self._stream.segments(each))
+
+    def batches(self) -> Iterator[Batch]:
+        rows = narrow_rows((), self._context)
+        for batch in map(rows.batch_of, self.segments(rows)):
+            if batch.size:
+                with self._context.at(None):
+                    yield batch
 
 
 class Tries:

@@ -19,6 +19,7 @@ from minimr.task.bad_records import BadRecordLog, Suspects
 from minimr.task.budget import Budget
 from minimr.task.failures import StepError
 from minimr.task.meter import Meter, SlowItems
+from minimr.task.narrow_rows import NarrowRows
 from minimr.task.pacing import Pacer, RateRequest, RateSchedule
 from minimr.task.range_tracker import RangeTracker
 from minimr.task.usage import Use
@@ -124,12 +125,9 @@ class TaskContext:
         self.cache = cache  # Shared by the tasks of one stage on this worker.
         self.result = TaskResult()
         self.user_context = UserContext()
-        self.is_guarded = (
-            False  # Whether calls of users' functions must be undone if they fail; see `calling`.
-        )
-        self.feeds_function: Container[
-            object
-        ] = ()  # The operators whose records another function may change.
+        self.is_guarded = False  # Whether calls must be undone if they fail; see `calling`.
+        self.feeds_function: Container[object] = ()  # The operators whose records a function may change.
+        self.narrow_rows: list[NarrowRows] = []  # So that an error can show the whole record.
         self.pacers: dict[object, Pacer] = {}  # By operator.
         self.meters: dict[object, Meter] = {}
         self.slowest = SlowItems()
@@ -201,10 +199,12 @@ class TaskContext:
     def failure(self, step: str, *given: Any) -> StepError:
         """To be raised from an error in this step, whose function was perhaps `given` a record."""
         origin = self.origin
+        for rows in self.narrow_rows:
+            given = tuple(map(rows.whole, given))
         lines = [str(origin)] if origin else [f"on the record {brief(record, 400)}" for record in given]
         if given:
             self.result.failed_on = brief(given[0], 50_000)
-        elif origin and not lines[0].startswith("on the key"):
+        elif origin and origin.named.noun != "key":
             self.result.failed_on = brief(origin.record, 50_000)
         shown = [brief(record, 400) for record in given if origin]
         became = "".join(f", where the record is {text}" for text in shown if not lines[0].endswith(text))

@@ -6,21 +6,27 @@ lacks a column has None there, as JSON objects often do. The planner fails a job
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice, repeat, tee
+from itertools import chain, filterfalse, islice, repeat, tee
 from operator import itemgetter
 from typing import Any
 
 from minimr.data.batch import Batch, Columns, Rows, Tuples, as_batch, parts_of
-from minimr.data.column import Column, Composite, concat, is_array
+from minimr.data.column import Column, concat, is_flat
 from minimr.data.columns import MOST_COLUMNS, ColumnIndex, Row, folded, keys_of, row_changes
 from minimr.data.fields import Field, KeyFields, position_of
-from minimr.data.shapes import copied_batches, copied_pairs, usable_key
+from minimr.data.shapes import copied_batches, usable_key
 from minimr.errors import JobFailed, brief
-from minimr.task.calling import Calling
+from minimr.task.calling import Calling, narrow_rows
 from minimr.task.context import TaskContext
+from minimr.task.narrow_rows import columns_read
+from minimr.task.picking import picker
 from minimr.task.stream import RecordStream, Stream, located
 
 _DICTS = {dict, Row}
+
+# Spares records their copy, if a sink knows that it will not keep them. It is asked for each stretch of records,
+# and is given what picks a record's field, or a tuple of several. It gives a test for those to drop, or None.
+Drops = Callable[[Callable[[Any], Any]], Callable[[Any], bool] | None]
 
 
 class FieldReader:
@@ -41,34 +47,55 @@ class FieldReader:
         self._all_fields = self._getter(fields, True)
 
     def columns(
-        self, stream: Stream, with_records: bool = False, are_keys: bool = False
+        self, stream: Stream, with_records: bool = False, are_keys: bool = False, drops: Drops | None = None
     ) -> Iterator[tuple[list[Column], Batch]]:
         """Batch by batch, a column for each field. The batch holds the records only `with_records`.
 
         If the functions' results `are_keys`, one that is no key is refused while the error can name its record.
         """
         functions = [field for field in self._fields if callable(field)]
-        names = [field for field in self._fields if not callable(field)]
-        # Where records must be copied, copying only the named fields costs less.
-        picks = stream.borrowed and not (with_records or None in names)
-        pick = self._getter(names, True)
-        call = self._getter(functions, len(functions) > 1)
-        found: Iterable[Sequence[Column]]
-        if not functions:
-            source = RecordStream([map(pick, stream.records())], self._context) if picks else stream
-            found = (((), batch) for batch in source.batches())
-        elif stream.borrowed or self._context.is_guarded:
-            both = (lambda own: (call(own), pick(own))) if picks else lambda own: (call(own), own)
-            pairs = self._calling(both).apply(stream, self._context)
-            found = copied_pairs(pairs.records(), self._context.budget.batch, are_keys)
-        else:
-            found = self._beside_records(stream, self._calling(call), usable_key if are_keys else None)
-        for results, rest in found:
-            batch = as_batch(rest)
+        if stream.borrowed and not functions and (with_records or None in self._fields):
+            stream = self._without(stream, drops, self._getter(self._fields, len(self._fields) > 1))
+        elif stream.borrowed or (functions and self._context.is_guarded):
+            yield from self._copied(stream, with_records, are_keys, drops)
+            return
+        found: Iterable[tuple[Column, Batch]]
+        found = self._beside_records(stream, are_keys) if functions else zip(repeat(()), stream.batches())
+        for results, batch in found:
             made = iter(parts_of(results, 0) if len(functions) > 1 else [results])
-            named = iter(parts_of(batch, 0)) if picks else (self._column(batch, name) for name in names)
             with self._context.at(None):
-                yield [next(made if callable(field) else named) for field in self._fields], batch
+                columns = [next(made) if callable(own) else self._column(batch, own) for own in self._fields]
+                yield columns, batch
+
+    def _copied(
+        self, stream: Stream, with_records: bool, are_keys: bool, drops: Drops | None
+    ) -> Iterator[tuple[list[Column], Batch]]:
+        """Of records that may change. Their fields are picked at once, and only those are copied."""
+        context, width = self._context, len(self._fields)
+        fields = [*self._fields, *[None] * with_records]
+        made = [position for position, field in enumerate(fields) if callable(field)]
+        pick, as_tuple = self._getter(fields, len(fields) > 1), len(fields) > 1
+
+        def checked(picked: Any) -> Any:
+            for position in made:
+                usable_key(picked[position] if as_tuple else picked)
+            return picked
+
+        if made:
+            stream = self._calling(pick).apply(stream, context)
+        else:
+            stream = RecordStream(map(partial(map, pick), stream.segments()), context)
+        records = self._without(stream, drops, itemgetter(slice(width) if width > 1 else 0)).records()
+        for batch in copied_batches(records, context.budget.batch, checked if are_keys and made else None):
+            parts = list(parts_of(batch, 0)) if as_tuple else [_column_of(batch)]
+            with context.at(None):
+                yield parts[:width], as_batch(parts[-1]) if with_records else batch
+
+    def _without(self, stream: Stream, drops: Drops | None, fields_of: Callable[[Any], Any]) -> Stream:
+        if drops is None:
+            return stream
+        kept = (filterfalse(test, own) if (test := drops(fields_of)) else own for own in stream.segments())
+        return RecordStream(kept, self._context)
 
     def pairs(self, stream: Stream, key: KeyFields, value: KeyFields) -> Iterator[tuple[Column, Column]]:
         """Batch by batch, the keys and the values. Its fields are theirs."""
@@ -81,22 +108,24 @@ class FieldReader:
         calling.functions, calling.gives_result = list(filter(callable, self._fields)), True
         return calling
 
-    def _beside_records(
-        self, stream: Stream, calling: Calling, checked: Callable[[Any], Any] | None
-    ) -> Iterator[tuple[Column, Batch]]:
-        """For records that need no copy. A table stays in its columns, unless a function changes its rows."""
-        tables: list[Batch] = []
+    def _beside_records(self, stream: Stream, are_keys: bool) -> Iterator[tuple[Column, Batch]]:
+        """The functions' results, for records that need no copy. A table stays in its columns, unless it is changed."""
+        context, tables = self._context, list[Batch]()
+        functions = [field for field in self._fields if callable(field)]
+        calling = self._calling(self._getter(functions, len(functions) > 1))
+        checked = usable_key if are_keys else None
+        narrow = narrow_rows((context.uses_arrow and columns_read(functions)) or (), context)
 
         def rows_of(batch: Batch) -> Iterable[Any]:
-            tables[:] = [batch] if _has_flat_rows(batch) else []
-            return batch.each()
+            rows = narrow(batch)
+            tables[:] = [batch] if narrow.table or _has_flat_rows(batch) else []
+            return rows
 
-        context = self._context
         for segment in stream.segments(rows_of):
             (given, held), changes = tee(segment), row_changes()
             if parts := list(copied_batches(calling.results(given, context), context.budget.batch, checked)):
-                results = concat([part.parts[0] if isinstance(part, Rows) else part for part in parts])
-                if tables and changes == row_changes():
+                results = concat(list(map(_column_of, parts)))
+                if tables and (narrow.table or changes == row_changes()):
                     yield results, tables[0].between(0, len(results))
                 else:
                     yield results, Rows(list(islice(held, len(results))))
@@ -168,28 +197,7 @@ class FieldReader:
         return list(map(dict.get, records, repeat(index.names[position])))
 
     def _getter(self, fields: Sequence[Field], as_tuple: bool) -> Callable[[Any], Any]:
-        """What gives a record's one field, or a tuple of several."""
-        if not as_tuple and (not fields or fields[0] is None or callable(fields[0])):
-            return (lambda record: 0) if not fields else fields[0] or (lambda record: record)  # type: ignore[return-value]
-        if as_tuple and (len(fields) < 2 or not all(isinstance(field, (str, int)) for field in fields)):
-            getters = [self._getter([field], False) for field in fields]
-            if len(getters) == 1:
-                return lambda record: (getters[0](record),)
-            return lambda record: tuple([get(record) for get in getters])
-        unseen, are_seen, at_once = self._unseen, self._keys_seen.issuperset, itemgetter(*fields)
-        width = len(set(map(folded, fields)))
-
-        def get(record: Any) -> Any:
-            # This is the commonest case of `_field`: a dict with all fields, and no other spelling of one.
-            if type(record) in _DICTS and not unseen and (len(record) == width or are_seen(record)):
-                try:
-                    return at_once(record)
-                except KeyError:
-                    pass
-            found = [self._field(field, record) for field in fields]
-            return tuple(found) if as_tuple else found[0]
-
-        return get
+        return picker(fields, as_tuple, self._field, self._unseen, self._keys_seen)
 
     def _field(self, field: Any, record: Any) -> Any:
         if isinstance(record, dict):
@@ -248,10 +256,10 @@ class FieldReader:
             self._context.result.fields.setdefault((self._step, field), tuple(map(str, names[:100])))
 
 
+def _column_of(batch: Batch) -> Column:
+    return batch.parts[0] if isinstance(batch, Rows) else batch
+
+
 def _has_flat_rows(batch: Batch) -> bool:
     """Whether it is a table whose records can change only in ways that `row_changes` counts."""
-    is_flat = (
-        not isinstance(part, Composite) and not (is_array(part) and part.type.num_fields)
-        for part in batch.parts
-    )
-    return isinstance(batch, Columns) and batch.kind is Row and all(is_flat)
+    return isinstance(batch, Columns) and batch.kind is Row and all(map(is_flat, batch.parts))

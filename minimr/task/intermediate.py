@@ -89,7 +89,7 @@ class IntermediateSink(NamedTuple):
             for batch in in_small_batches(stream):
                 writer.write(batch)
         else:
-            traced = self._by_record if isinstance(stream, RecordStream) else self._by_batch
+            traced = self._by_record if stream.by_record else self._by_batch
             for batch, origins in traced(stream, context):
                 writer.write(batch, origins)
         context.enter("write")

@@ -1,8 +1,8 @@
 """The time of a user's function in one attempt, by the clock.
 
-Where records take a millisecond, every call is timed. Where they are quicker, that would slow the job, so about one
-call is timed each millisecond, and stands for those since the last. A rare long call must not be counted a thousand
-times, so what one stands for has a bound. The profiler's samples find the long calls that were not timed.
+Where records take some milliseconds, every call is timed. Where they are quicker, that would slow the job, so one call
+is timed about every two milliseconds, and stands for those since the last. A rare long call must not be counted a
+thousand times, so what one stands for has a bound. The profiler's samples find the long calls that were not timed.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from operator import length_hint
 from time import perf_counter
 from typing import Any, TypeVar
 
-from minimr.data.batch import Origin
+from minimr.data.batch import Named, Origin
 from minimr.errors import is_engine_file
 from minimr.task.line_timer import LineTimer
 from minimr.util.callables import code_of
@@ -20,14 +20,14 @@ from minimr.util.tags import tagged
 
 T = TypeVar("T")
 Call = Callable[[Any], Any]
-Item = Origin | str  # A record, or the words for a key.
+Item = Origin | Named
 
 GOLDEN_RATIO = 0.618034  # Its multiples vary a gap, so that it never falls in step with the data.
-_GAP, _GAP_PER_READING = 1e-3, 1.5e-4  # Between timed calls, so that timing costs under 1%.
-_MOST_GAPS = 50  # A timed call stands for no more time than so many gaps.
+_GAP, _GAP_PER_READING = 2e-3, 4e-4  # Between timed calls, so that timing costs under 1%.
+_MOST_GAPS = 25  # A timed call stands for no more time than so many gaps.
 _MOST_READINGS = 1000  # For the outputs of one call. Samples must do for the rest.
 _TRACED_SECONDS = 3e-6  # The lines of a quicker function cannot be timed.
-_SLOW_SECONDS, _MOST_SLOW = 0.04, 3
+_QUICK_SECONDS, _SLOW_SECONDS, _MOST_SLOW = 1e-4, 0.04, 3
 _CLOCK_SECONDS = min(-perf_counter() + perf_counter() for _ in range(20))
 
 
@@ -48,8 +48,9 @@ class SlowItems:
         self._last = so_far * is_same + seconds, item
         if last and not is_same and so_far >= _SLOW_SECONDS:
             # A key is named at once, so that all the values around it can be freed.
-            kept = str(last) if isinstance(last, Origin) and not last.source.path else last
-            self.found = sorted([*self.found, (so_far, kept)], key=lambda slow: -slow[0])[:_MOST_SLOW]
+            if isinstance(last, Origin) and not last.source.path:
+                last = last.named
+            self.found = sorted([*self.found, (so_far, last)], key=lambda slow: -slow[0])[:_MOST_SLOW]
 
 
 class Meter:
@@ -155,7 +156,7 @@ class Meter:
         else:
             self.untimed_seconds += min(self._stands_for * spent, _MOST_GAPS * gap)
             self._stands_for = 0
-        if spent > _GAP / 10:
+        if spent > _QUICK_SECONDS:
             self.on_slow(record, None, spent)
         # A task's first calls say little about its pace, so the stretches grow slowly.
         untimed = min(gap * calls / (now - self._ended_at + 1e-9), self._calls / 10)

@@ -231,15 +231,14 @@ class Sampler:
 
     def _named(self, item: Item, seconds: float, elapsed: float) -> SlowItem:
         mean = (elapsed - seconds) / max(self._context.tracker.units_begun() - 1, 1)
-        # Finding a line's number can mean reading the file up to it, which only an outlier is worth.
-        if isinstance(item, Origin) and seconds < max(10 * mean, elapsed / 10):
-            item = Origin(item.source._replace(line_of=None), item.position)
-        text = str(item)
-        if text.startswith("on the key "):
-            return SlowItem(kind="key", name=text.removeprefix("on the key "), seconds=round(seconds, 4))
-        place, _, record = text.partition("on the ")
-        name = record.removeprefix("record ") + (f" {place.rstrip(', ')}" if place else "")
-        return SlowItem(kind="record", name=name, seconds=round(seconds, 4))
+        place = ""
+        if isinstance(item, Origin):
+            # Finding a line's number can mean reading the file up to it, which only an outlier is worth.
+            if seconds < max(10 * mean, elapsed / 10):
+                item = Origin(item.source._replace(line_of=None), item.position)
+            place, item = item.place, item.named
+        name = f"{item.text if item.noun in ('key', 'record') else item} {place}".rstrip()
+        return SlowItem(kind="key" if item.noun == "key" else "record", name=name, seconds=round(seconds, 4))
 
 
 def _totals() -> defaultdict[Spent, float]:

@@ -48,13 +48,16 @@ def only_reads(function: Any, depth: int = 2) -> bool:
     import dis
 
     used = [*closure_of(function).values(), *(function.__defaults__ or ()), function.__kwdefaults__]
-    for step in (step for code in nested_code(function.__code__) for step in dis.get_instructions(code)):
+    steps = [step for code in nested_code(function.__code__) for step in dis.get_instructions(code)]
+    # An attribute that is never called is data, such as a named tuple's field.
+    calls = any("CALL" in step.opname for step in steps)
+    for step in steps:
         if step.opname == "BINARY_OP" and step.argrepr.endswith("="):  # Such as +=.
             return False
         if step.opname == "LOAD_GLOBAL":
             used.append(function.__globals__.get(step.argval, getattr(builtins, step.argval, builtins)))
         elif step.opcode in dis.hasname:
-            if step.argval not in _READING_METHODS or not step.opname.startswith("LOAD_"):
+            if (calls and step.argval not in _READING_METHODS) or not step.opname.startswith("LOAD_"):
                 return False
         elif "_FAST" not in step.opname and step.opname.startswith(_CHANGING_STEPS):
             return False
@@ -103,8 +106,8 @@ def unshared(records: Iterator[Any]) -> Iterator[Any]:
         callable(record)  # Lets the profiler look between a generator function and the next.
         # This spares the commonest records a call.
         kind: Any = type(record)
-        if kind is tuple or (kind is dict and getrefcount(record) == ALONE):
-            for field in record if kind is tuple else record.values():
+        if (kind is dict and getrefcount(record) == ALONE) or isinstance(record, tuple):
+            for field in record.values() if kind is dict else record:
                 if type(field) not in IMMUTABLE:
                     break
             else:

@@ -27,6 +27,7 @@ records_of: Each = methodcaller("each")
 class Stream:
     # Whether its records come straight from a function, which may change and yield one object again.
     borrowed = False
+    by_record = False  # Whether they are made one by one, so that a batch would no longer know their origins.
 
     def records(self) -> Iterator[Any]:
         return chain.from_iterable(self.segments())
@@ -125,6 +126,8 @@ def _part(batch: Batch, positions: range) -> Batch:
 class RecordStream(Stream):
     """What an operator makes record by record."""
 
+    by_record = True
+
     def __init__(
         self, segments: Iterable[Iterable[Any]], context: TaskContext, borrowed: bool = True
     ) -> None:
@@ -162,11 +165,12 @@ class BatchStream(Stream):
         return self._batches
 
 
-class _CountedStream(Stream):
-    """Runs no Python code for a single record: each takes an item from an iterator that knows its length."""
+class CountedStream(Stream):
+    """The same records. To count one takes no Python code, only an item from an iterator that knows its length."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
+        self.borrowed, self.by_record = stream.borrowed, stream.by_record
         self._countdown = repeat(True, sys.maxsize)
         self._in_batches = 0
 
@@ -179,15 +183,8 @@ class _CountedStream(Stream):
             yield batch
 
     def count(self) -> int:
+        """Those that have been read."""
         return sys.maxsize - length_hint(self._countdown) + self._in_batches
-
-
-def counted(stream: Stream, context: TaskContext) -> tuple[Stream, Callable[[], int]]:
-    """The same records, and what tells how many of them have been read."""
-    counting = _CountedStream(stream)
-    if isinstance(stream, RecordStream):
-        return RecordStream(counting.segments(), context, stream.borrowed), counting.count
-    return counting, counting.count
 
 
 def located(batch: Batch, context: TaskContext, each: Each = records_of) -> Iterator[Any]:

@@ -21,7 +21,7 @@ from minimr.task.failures import StepError
 from minimr.task.operator import Operator
 from minimr.task.profiler import profiling
 from minimr.task.sharing import only_reads
-from minimr.task.stream import InputStream, Stream, counted
+from minimr.task.stream import CountedStream, InputStream, Stream
 
 
 class Source(Protocol):
@@ -68,8 +68,8 @@ class FusedTask(NamedTuple):
             elif operator.gives_result and not (context.is_guarded or operator.options.threads):
                 counts.append(counts[-1])
             else:
-                stream, count = counted(stream, context)
-                counts.append(count)
+                stream = CountedStream(stream)
+                counts.append(stream.count)
         try:
             self.sink.write(stream, context)
         except StepError:

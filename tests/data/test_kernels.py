@@ -2,6 +2,7 @@
 
 import enum
 import math
+import operator
 import pickle
 import random
 import subprocess
@@ -107,10 +108,11 @@ UNIQUE = {
 
 @pytest.mark.parametrize("kind", UNIQUE)
 @pytest.mark.parametrize("descends", [False, True])
-def test_grouping_keys_that_seldom_repeat(kind, descends):
+@pytest.mark.parametrize("repeats", [50, 10_000])
+def test_grouping_many_keys(kind, descends, repeats):
     rng = random.Random(0)
     values = [UNIQUE[kind](rng) for _ in range(5000)]
-    values += values[:50]
+    values += rng.choices(values, k=repeats)
     keys = typed_keys(Descending([values], len(values)) if descends else values, True)
     order, bounds = kernels.group(take(keys, range(1, len(values))))
     assert list(order) == sorted(range(len(values) - 1), key=values[1:].__getitem__, reverse=descends)
@@ -235,3 +237,11 @@ def test_pyarrow_is_imported_only_where_it_pays_and_is_not_required(blocked):
     assert ran.stdout.splitlines() == ["21 True False", "21 True False", f"21 True {not blocked}", "False"], (
         ran.stderr
     )
+
+
+@pytest.mark.parametrize("most", [3, 2**40])
+def test_a_function_of_two_counts(most):
+    rng = random.Random(most)
+    first, second = (rng.choices([0, 1, most], k=50) for _ in range(2))
+    assert list(arrow.of_pairs(operator.mul, first, second)) == python.of_pairs(operator.mul, first, second)
+    assert list(arrow.running(first)) == python.running(first)

@@ -104,6 +104,7 @@ def test_only_plain_readers_go_without_a_check():
     readers = [
         lambda hit: hit["n"] > LIMIT and hit.get("name", "").lower() in NAMES,
         lambda hit: (hit["a"], sum(int(n) for n in hit["b"].split())),
+        lambda hit: (hit.url, hit.size > LIMIT),
     ]
     first = readers[0]
     readers.append(lambda hit: first(hit) and math.log(hit["n"]) < date.fromisoformat(hit["day"]).year)
@@ -112,7 +113,7 @@ def test_only_plain_readers_go_without_a_check():
         lambda hit: [0 for hit["n"] in [1]], lambda hit: hit.__setitem__("n", 1), lambda hit, use=keep: use(hit),
         lambda hit: numpy.negative(hit, hit), lambda hit: [own.sort() for own in hit], dict.clear, defaultdict,
     ]  # fmt: skip
-    assert [only_reads(own) for own in readers + others] == [True] * 3 + [False] * 12
+    assert [only_reads(own) for own in readers + others] == [True] * 4 + [False] * 12
 
 
 def test_a_shared_record_is_copied_before_a_change_that_follows_a_reader(inline):

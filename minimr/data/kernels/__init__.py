@@ -96,6 +96,13 @@ def totals(numbers: Column, bounds: Positions, kernels: ModuleType) -> Sequence[
     return found
 
 
+def at_least(numbers: Sequence[int], least: int, kernels: ModuleType) -> Positions:
+    positions: Positions = kernels.at_most(
+        numbers if kernels is python else kernels.integers(numbers), least, True
+    )
+    return positions
+
+
 def at_most(values: Column, limit: Any, descends: bool) -> Positions | None:
     """Positions among which are all of the values that do not come after `limit`. None stands for all."""
     if is_array(values):

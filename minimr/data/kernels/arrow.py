@@ -10,7 +10,7 @@ pandas. Positions come and go as memory views, which Python reads like lists and
 import struct
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from functools import lru_cache
 from itertools import accumulate
@@ -242,10 +242,19 @@ def _comparable(column: Array) -> Array | None:
     return None if pc.any(pc.is_nan(column)).as_py() else pc.add(column.cast(pa.float64()), _float(0.0))
 
 
-def _variety(column: Array) -> float:
-    """The share of its first values that are new. That tells the quickest way to sort it."""
-    few = pc.count_distinct(column[: _SAMPLE // 16]).as_py() / (_SAMPLE // 16)
-    return float(few if few < 0.75 else pc.count_distinct(column[:_SAMPLE]).as_py() / _SAMPLE)
+def _distinct(column: Array) -> float:
+    """A guess at how many distinct values it has, which tells the quickest way to sort it.
+
+    Among n values that are drawn from k, about n * n / 2k come a second time, as with birthdays.
+    """
+    if (few := pc.count_distinct(column[: _SAMPLE // 16]).as_py()) < min(_SAMPLE // 32, len(column) // 2):
+        return float(few)
+    # Equal values may stand together, or be as far apart as the runs that have been put one after the other.
+    half = _SAMPLE // 2
+    far = take(column, range(min(half, len(column)), len(column), len(column) // half + 1))
+    sample = pa.concat_arrays([column[:half], far])
+    again = len(sample) - pc.count_distinct(sample).as_py()
+    return float(1 / (1 / len(column) + 2 * again / len(sample) ** 2))
 
 
 def _prefixes(column: Array) -> Array | None:
@@ -272,14 +281,18 @@ def _codes_of_part(column: Array, in_order: bool) -> tuple[Array, int] | None:
         return None
     least, most = _range(column) if types.is_signed_integer(column.type) else (0, _LARGEST_CODE)
     bits = (most - least).bit_length()
-    if bits <= _DIGIT_BITS or (bits <= _DIGIT_BITS * _MOST_DIGITS and _variety(column) > 0.5):
+    if bits <= _DIGIT_BITS or (
+        bits <= _DIGIT_BITS * _MOST_DIGITS and _distinct(column) > min(_SAMPLE, len(column) / 3)
+    ):
         codes, span = pc.subtract(column.cast(pa.int64()), _int(least)), most - least + 1
     else:
         # Only the distinct values are sorted.
         encoded = column.dictionary_encode()
         codes, span = encoded.indices.cast(pa.int64()), len(encoded.dictionary)
         if in_order:
-            codes = pc.array_take(pc.subtract(pc.rank(encoded.dictionary).view(pa.int64()), _int(1)), codes)
+            # Sorting an order gives each value's place in it.
+            places = _sort(_sort_directly(encoded.dictionary, False).view(pa.int64()), span)
+            codes = pc.array_take(places.view(pa.int64()), codes)
     return (pc.add(codes, _int(1)).fill_null(_int(0)), span + 1) if column.null_count else (codes, span)
 
 
@@ -318,7 +331,8 @@ def _sort(codes: Array, span: int) -> Array:
 
 def _sort_directly(column: Array, descends: bool) -> Array:
     """Where few values repeat, that is faster than making codes of them."""
-    terms = [column] if not _is_text(column.type) or (first := _prefixes(column)) is None else [first, column]
+    is_worth = _is_text(column.type) and len(column) > _SAMPLE // 8
+    terms = [column] if not is_worth or (first := _prefixes(column)) is None else [first, column]
     names, way = list(map(str, range(len(terms)))), "descending" if descends else "ascending"
     return pc.sort_indices(pa.RecordBatch.from_arrays(terms, names), [(name, way) for name in names])
 
@@ -332,7 +346,7 @@ def _bounds(grouped: Array) -> Array:
 def group(parts: Sequence[KeyPart], in_order: bool) -> tuple[Sequence[int], Sequence[int]] | None:
     column, descends = parts[0]
     is_wide = _is_text(column.type) or types.is_floating(column.type)
-    if len(parts) == 1 and is_wide and not column.null_count and _variety(column) > 0.8:
+    if len(parts) == 1 and is_wide and not column.null_count and _distinct(column) > len(column) / 2:
         if (column := _comparable(column)) is None:
             return None
         order = view(_sort_directly(column, descends))
@@ -393,6 +407,24 @@ def totals(numbers: Any, bounds: Sequence[int]) -> Array | None:
     if max(map(abs, _range(numbers))) * len(numbers) >= 1 << 63:
         return None
     return _totals(numbers.cast(pa.int64()), bounds)
+
+
+def running(counts: Sequence[int]) -> Sequence[int]:
+    so_far: Sequence[int] = view(_running(integers(counts)))
+    return so_far
+
+
+def of_pairs(
+    function: Callable[[int, int], int], first: Sequence[int], second: Sequence[int]
+) -> Sequence[int]:
+    """Most pairs come many times, and the function is called once for each."""
+    base = _range(integers(second))[1] + 1
+    if (_range(integers(first))[1] + 1) * base * len(first) >= _LARGEST_CODE // 4:
+        return list(map(function, first, second))
+    pairs = pc.add(pc.multiply(integers(first), _int(base)), integers(second)).dictionary_encode()
+    results = integers([function(*divmod(pair, base)) for pair in view(pairs.dictionary)])
+    found: Sequence[int] = view(pc.array_take(results, pairs.indices))
+    return found
 
 
 def float_totals(columns: Sequence[Array], bounds: Sequence[int]) -> tuple[Array, Array] | None:

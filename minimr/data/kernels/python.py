@@ -4,7 +4,7 @@ Rows are grouped by `bounds`: group `g` has the rows from `bounds[g]` up to `bou
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -60,9 +60,14 @@ def totals(numbers: Sequence[int], bounds: Sequence[int]) -> list[int]:
     return [sum(numbers[start:stop]) for start, stop in pairwise(bounds)]
 
 
+def running(numbers: Sequence[Any]) -> list[Any]:
+    """The totals so far, from 0 on. Of the groups' sizes, those are their bounds."""
+    return list(accumulate(numbers, initial=0))
+
+
 def bounds_of(bounds: Sequence[int], chosen: Sequence[int]) -> list[int]:
     """The bounds of the `chosen` groups, if they are put one after the other."""
-    return list(accumulate((bounds[number + 1] - bounds[number] for number in chosen), initial=0))
+    return running([bounds[number + 1] - bounds[number] for number in chosen])
 
 
 def members(bounds: Sequence[int], chosen: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -84,3 +89,8 @@ def at_most(values: Sequence[Any], limit: Any, descends: bool) -> list[int]:
     if descends:
         return [position for position, value in enumerate(values) if value >= limit]
     return [position for position, value in enumerate(values) if value <= limit]
+
+
+def of_pairs(function: Callable[[int, int], int], first: Sequence[int], second: Sequence[int]) -> list[int]:
+    """The function's result for the two counts at each position."""
+    return list(map(function, first, second))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from minimr.data.batch import InputBatch, Place, Rows
+from minimr.data.batch import InputBatch, Named, Place, Rows
 from minimr.errors import JobFailed
 from minimr.io.formats import Format, Parsed, Part, Piece, Reading, Request
 from minimr.io.formats.lines import Parser
@@ -128,7 +128,7 @@ class WholeFiles(Format):
         return 1
 
 
-def _describe(record: WholeFile) -> str:
+def _describe(record: WholeFile) -> Named:
     if isinstance(record, UnreadFile):
-        return "on the whole file"
-    return f"on the file's {len(record.data):,} bytes"
+        return Named("whole file")
+    return Named("file's", f"{len(record.data):,} bytes")

@@ -86,11 +86,11 @@ class Window(SizedReader):
         if (size := min(len(buffer), self._size - self._position)) <= 0:
             return 0
         self._file.seek(self._start + self._position)
-        if not (data := self._file.read(size)):
+        size = self._file.readinto(memoryview(buffer)[:size])  # type: ignore[attr-defined]
+        if not size:
             raise OSError("it has become shorter since the job began")
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+        self._position += size
+        return int(size)
 
 
 class File(NamedTuple):
