@@ -18,7 +18,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from minimr.data.batch import Batch, Columns, Rows, row_filler
-from minimr.data.column import is_flat
+from minimr.data.column import arrow_kernels, is_array, is_flat
 
 # Through these, code can reach a variable without naming it.
 _SEE_VARIABLES = frozenset(
@@ -114,4 +114,12 @@ class NarrowRows:
         last, left = self.table.size - 1, self._left
         positions = [last - length_hint(left) for _ in records]
         table, self.table = self.table, None
-        return table.take(positions)
+        kept = table.take(positions)
+        if table.path:  # Then the plan knows its types, and an output has those either way.
+            return kept
+        # Whole rows would not keep a type such as int32, and an output's types must not depend on the way.
+        parts = [
+            kept.column(at) if is_array(own) and not arrow_kernels().is_plain(own) else own
+            for at, own in enumerate(kept.parts)
+        ]
+        return kept.like(parts, kept.size)

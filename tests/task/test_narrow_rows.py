@@ -3,7 +3,9 @@
 import csv
 import random
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 from support import force_takeovers
 
 import minimr
@@ -123,3 +125,18 @@ def test_a_filtered_table_is_written_like_its_rows(engine, table, tmp_path):
     with open(tmp_path / "out.csv", newline="") as file:
         expected = [{name: str(value) for name, value in row.items()} for row in rows if row["n"] > 4]
         assert list(csv.DictReader(file)) == expected
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+def test_the_types_after_a_filter_do_not_depend_on_the_kernels(inline, tmp_path, is_known):
+    small = pyarrow.array(range(20), "int8")
+    parquet.write_table(pyarrow.table({"n": small, "x": small.cast("float32")}), tmp_path / "in.parquet")
+    data = minimr.read(tmp_path / "in.parquet")
+    data = data if is_known else data.map_batches(lambda table: table, format="arrow")
+    for kernels in ("python", "arrow"):
+        inline.run(
+            data.filter(lambda row: row["n"] > 2), output=tmp_path / f"{kernels}.parquet", kernels=kernels
+        )
+    assert parquet.read_table(tmp_path / "python.parquet").equals(
+        parquet.read_table(tmp_path / "arrow.parquet")
+    )
