@@ -146,6 +146,8 @@ def pickler(
                 return Struct, (obj.format,)
             reduced = super().reducer_override(obj)
             if type(reduced) is tuple and reduced[0].__name__ == "_make_skeleton_class":
+                if "__slots__" in vars(obj):  # cloudpickle would give its instances a `__dict__` instead.
+                    reduced[1][3]["__slots__"] = obj.__slots__
                 return _class_once, (reduced[0], *reduced[1]), *reduced[2:]
             return reduced
 
