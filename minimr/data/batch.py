@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from minimr.data.column import Column, Composite, compacted, is_array, take, values_of
 from minimr.data.columns import Row, items_by_position, kinds_of
+from minimr.data.objects import Objects
 from minimr.errors import JobFailed, brief
 
 
@@ -26,6 +27,11 @@ class Batch(Composite):
     names: tuple[Any, ...] | None = None  # Set if it is a table: then each record is a dict of these columns.
     path: str | None = None
     origin: "Origin | None" = None  # Of its first record, if all come straight from the input.
+
+    @property
+    def objects(self) -> Objects | None:
+        """Its records, if those are lists or instances that it holds by field."""
+        return None
 
     def column(self, position: int) -> Sequence[Any]:
         """One of its parts, as Python objects."""
@@ -75,6 +81,10 @@ class Rows(Batch):
 
     def like(self, parts: Sequence[Column], size: int) -> "Rows":
         return Rows(parts[0])
+
+    @property
+    def objects(self) -> Objects | None:
+        return self.parts[0] if isinstance(self.parts[0], Objects) else None
 
     def records(self) -> Sequence[Any]:
         self.parts = [values_of(self.parts[0])]

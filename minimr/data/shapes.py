@@ -29,6 +29,7 @@ from minimr.data.batch import Batch, Columns, Tuples, as_batch, parts_of
 from minimr.data.column import Column, Frozen, Pickles
 from minimr.data.columns import Alike, Row
 from minimr.data.copying import ATOMS, FIXED_SIZE, FIXED_SIZE_TYPES, frozen, has_fixed_size
+from minimr.data.objects import Objects, fields_of
 from minimr.errors import JobFailed, brief
 from minimr.keys import SIMPLE_TYPES, rank
 
@@ -38,11 +39,11 @@ _MOST_RECORDS = 16_384
 
 
 class RecordShape(NamedTuple):
-    """The exact type of some values, and for tuples and dicts, the shapes of their fields."""
+    """The exact type of some values, and for tuples, dicts and `Objects`, the shapes of their fields."""
 
     kind: type | None  # None where the values differ, or can change.
     parts: tuple["RecordShape", ...] = ()
-    names: tuple[str, ...] = ()  # A dict's keys.
+    names: tuple[str, ...] = ()  # A dict's keys, or a dataclass's attributes.
     varies: bool = False  # In size.
 
     def fields(self, variable: str = "v") -> Iterator[tuple[str, "RecordShape"]]:
@@ -57,10 +58,18 @@ class RecordShape(NamedTuple):
 
     def widened(self, other: "RecordShape") -> "RecordShape":
         """One that the values of both fit."""
-        if (self.kind, self.names, len(self.parts)) != (other.kind, other.names, len(other.parts)):
+        if ANY in (self, other):
             return ANY
+        if (self.kind, self.names, len(self.parts)) != (other.kind, other.names, len(other.parts)):
+            return ANY if self.parts or other.parts else ANY_ATOM
         parts = tuple(map(RecordShape.widened, self.parts, other.parts))
-        return self._replace(parts=parts, varies=self.varies or other.varies)
+        return self._replace(parts=parts, varies=self.varies or other.varies).or_any()
+
+    def or_any(self) -> "RecordShape":
+        """A record with other objects in it is pickled whole, as those may refer to it. But a pair's key is not."""
+        leaves = [own for _, own in self.leaves()]
+        is_plain = self.parts.count(ANY) <= 1 if self.kind is tuple else ANY not in leaves
+        return self if is_plain and len(leaves) <= 2 * _MOST_FIELDS else ANY
 
     def column(self, lists: Iterator[list[Any]]) -> Column:
         """Of the values that have been taken apart into these lists, one for each leaf."""
@@ -71,10 +80,15 @@ class RecordShape(NamedTuple):
             return Alike(values)
         parts = [part.column(lists) for part in self.parts]
         size = len(parts[0])
-        return Columns(self.names, parts, size, self.kind or dict) if self.names else Tuples(parts, size)
+        if self.kind in (dict, Row):
+            return Columns(self.names, parts, size, self.kind)
+        return Tuples(parts, size) if self.kind is tuple else Objects(parts, size, self.kind)
 
 
 ANY = RecordShape(None)
+ANY_ATOM = RecordShape(
+    None, varies=True
+)  # Of several types, such as text and None, none of which can change.
 
 
 def shape_of(value: Any, depth: int = _DEEPEST) -> RecordShape:
@@ -83,23 +97,29 @@ def shape_of(value: Any, depth: int = _DEEPEST) -> RecordShape:
         # An integer can be of any size, but measuring every field would cost more than it is worth.
         may_be_large = kind is int and (depth == _DEEPEST or getsizeof(value) > 2 * FIXED_SIZE)
         return RecordShape(kind, varies=may_be_large or not has_fixed_size(kind))
-    if not depth or kind not in (tuple, dict, Row) or not 0 < len(value) <= _MOST_FIELDS:
+    is_dict = kind in (dict, Row)
+    fields = value if kind is tuple else value.values() if is_dict else fields_of(value)
+    if not depth or not fields or len(fields) > _MOST_FIELDS:
         return ANY
-    parts = tuple([shape_of(field, depth - 1) for field in (value if kind is tuple else value.values())])
-    shape = RecordShape(kind, parts, () if kind is tuple else tuple(value))
-    # What has lists in it is pickled faster as a whole. But a pair's key needs no pickle.
-    is_plain = parts.count(ANY) <= 1 if kind is tuple else ANY not in parts and set(map(type, value)) == {str}
-    return shape if is_plain and len(shape.leaves()) <= 2 * _MOST_FIELDS else ANY
+    parts = tuple([shape_of(field, depth - 1) for field in fields])
+    names = () if isinstance(value, (tuple, list)) else tuple(value if is_dict else vars(value))
+    return RecordShape(kind, parts, names).or_any() if set(map(type, names)) <= {str} else ANY
 
 
 def source_of(shape: RecordShape) -> str:
     """A loop that ends when the `room` is used up, or at a record that does not fit. It gives both back."""
     tests, appends = [], []
     for variable, own in shape.fields():
-        if own.kind is not None:
+        if own == ANY_ATOM:
+            tests.append(
+                f"if type({variable}) not in ATOMS and not has_fixed_size(type({variable})): return room, [v]"
+            )
+        elif own != ANY:
             tests.append(f"if type({variable}) is not type_{variable}: return room, [v]")
         parts = [f"{variable}_{position}" for position in range(len(own.parts))]
         if own.names:
+            if own.kind not in (dict, Row):
+                variable += ".__dict__"
             tests.append(f"{_listed([f'key_{part}' for part in parts])} = {variable}")
             tests += [f"if key_{part} != name_{part}: return room, [v]" for part in parts]
             values = _listed([f"{variable}[key_{part}]" for part in parts])
@@ -107,7 +127,7 @@ def source_of(shape: RecordShape) -> str:
         elif parts:
             tests.append(f"{_listed(parts)} = {variable}")
     for number, (variable, own) in enumerate(shape.leaves()):
-        if own.kind is None:
+        if own == ANY:
             appends.append(
                 f"if type({variable}) not in FIXED: {variable}, size = frozen({variable}); room -= size"
             )
@@ -134,7 +154,8 @@ def _listed(items: Sequence[str]) -> str:
 @lru_cache(maxsize=64)
 def loop_for(shape: RecordShape) -> Callable[..., tuple[int, list[Any]]]:
     """Types and keys reach the loop as variables, so that no text of the user's becomes code."""
-    variables: dict[str, Any] = {"frozen": frozen, "FIXED": FIXED_SIZE_TYPES}
+    variables: dict[str, Any] = {"FIXED": FIXED_SIZE_TYPES, "ATOMS": ATOMS}
+    variables |= {"frozen": frozen, "has_fixed_size": has_fixed_size}
     for variable, own in shape.fields():
         variables[f"type_{variable}"] = own.kind
         variables |= {f"name_{variable}_{position}": name for position, name in enumerate(own.names)}
@@ -160,13 +181,14 @@ def copied_batches(
         if misfits:
             record = checked(misfits[0]) if checked else misfits[0]
             shape = shape.widened(shape_of(record)) if shape else shape_of(record)
-            if checked and (record is not misfits[0] or shape.leaves()[0][1] is ANY):
+            if checked and (record is not misfits[0] or shape.leaves()[0][1] == ANY):
                 records, checked = map(checked, records), None
             misfits = [record]
         assert shape is not None
         loop, lists = loop_for(shape), [list[Any]() for _ in shape.leaves()]
         # It is copied before anything else runs, and the new shape is sure to fit it.
-        room = loop(misfits, memory, *lists)[0]
+        room, unfit = loop(misfits, memory, *lists)
+        assert not unfit
         if batch:
             yield batch
         most = max(1, min(_MOST_RECORDS, memory // (FIXED_SIZE * (2 + len(lists)))))
@@ -174,9 +196,9 @@ def copied_batches(
         batch = as_batch(shape.column(iter(lists))) if lists[0] else None
 
 
-def copied_pairs(pairs: Iterable[Any], memory: int, has_keys: bool = True) -> Iterator[tuple[Column, Column]]:
+def copied_pairs(pairs: Iterable[Any], memory: int) -> Iterator[tuple[Column, Column]]:
     """Keys and values. What is no pair, or no key, is refused while the error can still name its record."""
-    for batch in copied_batches(pairs, memory, _checked_pair if has_keys else None):
+    for batch in copied_batches(pairs, memory, _checked_pair):
         keys, values = parts_of(batch, 2)
         yield keys, values
 

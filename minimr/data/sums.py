@@ -126,7 +126,7 @@ def _mixed_terms(values: list[Any]) -> Any:
     if not exact:
         return floats
     for value in exact:
-        if not isinstance(value, Rational):
+        if type(value) is not int and not isinstance(value, Rational):
             partial_sum([value])
             raise TypeError(f"a float cannot be added to a {type(value).__name__}")
     return Terms([*(floats if type(floats) is Terms else [floats]), sum(exact)])

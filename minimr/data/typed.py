@@ -12,8 +12,9 @@
 """
 
 from collections.abc import Sequence
+from datetime import datetime
 from itertools import chain
-from operator import length_hint
+from operator import attrgetter, length_hint
 from sys import getsizeof
 from typing import Any
 
@@ -80,7 +81,8 @@ def typed_keys(keys: Column, arrow: bool) -> Column:
     kinds = kinds_of(values)
     if split := as_tuples(values, kinds):
         return typed_keys(split, arrow)
-    if not kinds <= SIMPLE_TYPES:
+    is_naive = kinds == {datetime} and not any(map(attrgetter("tzinfo"), values))
+    if not (is_naive or kinds <= SIMPLE_TYPES):
         values = list(map(checked_key, values))
         kinds = kinds_of(values)
     return _as_array(values, kinds, arrow)

@@ -165,6 +165,9 @@ class FieldReader:
         ):
             self._seen(field)
             return batch.parts[at]
+        if batch.objects and (part := batch.objects.part(field)) is not None:
+            self._seen(field)
+            return part
         records = batch.records()
         kinds = set(map(type, records))
         if kinds <= _DICTS and records is not self._checked:

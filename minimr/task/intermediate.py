@@ -56,12 +56,13 @@ class IntermediateWriter:
         self._columns: ColumnNames = ()
 
     def write(self, batch: Batch, origins: StoredOrigins = NO_ORIGINS) -> None:
-        if isinstance(batch, Rows):  # A table's columns are much faster to pickle than its dicts.
+        # A table's columns are much faster to pickle than its dicts.
+        if isinstance(batch, Rows) and not batch.objects:
             batch = as_table(batch.records()) or batch
         elif self._context.uses_arrow and batch.size >= _FEWEST_FOR_ARRAYS:
             batch = with_arrays(batch)
         if self._columns is not None:
-            own = keys_of(batch.records()) if isinstance(batch, Rows) else batch.names
+            own = keys_of(batch.records()) if isinstance(batch, Rows) and not batch.objects else batch.names
             self._columns = merged_columns([self._columns, own])
         self.file.append((batch, *origins), batch.size)
 

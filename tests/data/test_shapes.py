@@ -3,7 +3,10 @@
 import copy
 import math
 import random
+import subprocess
+import sys
 from collections import defaultdict, namedtuple
+from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 
@@ -20,29 +23,51 @@ LEAVES = [1, True, 1.0, None, "a", b"a", 2**900, date.min, Decimal("1.50"), froz
 MUTABLE = [[1], {}, {1: 2}, {3}, bytearray(b"x"), Point([1], 2)]
 
 
+class Named(Point):
+    """Unlike a named tuple, it can have further attributes."""
+
+
+@dataclass
+class Node:
+    value: object
+    child: object = None
+
+
 def record(rng, depth=0):
     if depth > 3 or rng.random() < 0.2 + 0.3 * depth:
         return rng.choice(LEAVES + MUTABLE[: rng.choice([0, 0, 9])])
     fields = [record(rng, depth + 1) for _ in range(rng.randint(1, 3))]
-    kind = rng.choice([tuple, dict, Row])
-    return tuple(fields) if kind is tuple else kind(zip(rng.sample(["a", "b", "'\n"], 3), fields))
+    kind = rng.choice([tuple, list, dict, Row, Point, Node, Named])
+    if kind in (Point, Node, Named):
+        made = kind(fields[0], fields[-1])
+        if kind is not Point and rng.random() < 0.2:
+            made.more = fields[0]
+        return made
+    return kind(fields) if kind in (tuple, list) else kind(zip(rng.sample(["a", "b", "'\n"], 3), fields))
+
+
+def items(value):
+    """The names and values of what it is made of."""
+    found = [*vars(value).items()] if isinstance(value, (Node, Named)) else []
+    if isinstance(value, dict):
+        return found + list(value.items())
+    return found + list(enumerate(value)) if isinstance(value, (tuple, list)) else found
 
 
 def spoil(value):
-    for field in list(
-        value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else ()
-    ):
+    for _, field in items(value):
         spoil(field)
     if hasattr(value, "clear"):
         value.clear()
+    elif isinstance(value, (Node, Named)):
+        vars(value).clear()
 
 
 def exactly(value):
-    fields = value.items() if isinstance(value, dict) else value if isinstance(value, tuple) else None
-    return type(value), repr(value) if fields is None else list(map(exactly, fields))
+    return type(value), [(name, exactly(field)) for name, field in items(value)] or repr(value)
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(300))
 def test_records_that_are_changed_after_they_are_yielded(seed):
     rng = random.Random(seed)
     expected = [own for _ in range(rng.randint(1, 4)) for own in [record(rng)] * rng.choice([1, 1, 20])] * 2
@@ -55,6 +80,50 @@ def test_records_that_are_changed_after_they_are_yielded(seed):
     batches = list(copied_batches(yielded(), rng.choice([1, 2000, 10**6])))
     found = [own for batch in batches for own in batch.records()]
     assert list(map(exactly, found)) == list(map(exactly, expected))
+
+
+def test_a_record_that_its_own_field_refers_to():
+    root = Node(1)
+    root.child = Node(2, root)
+    last = [own for batch in copied_batches([Node(0), root], 10**6) for own in batch.records()][-1]
+    assert last is not root and last.child.child is last
+
+
+@pytest.mark.parametrize("kind", [Point, Node, lambda *fields: list(fields)])
+@pytest.mark.parametrize("kernels", ["python", "arrow"])
+def test_objects_in_columns_are_written_grouped_and_sorted(inline, tmp_path, kind, kernels):
+    pairs = [(f"k{n % 3}", -n if n % 50 else None) for n in range(200)]
+    made = minimr.records(pairs).map(lambda pair: kind(*pair))
+    inline.run(made, output=tmp_path / "out.csv", kernels=kernels)
+    assert (tmp_path / "out.csv").read_text() == "".join(f"{key},{n or ''}\n" for key, n in pairs)
+    first = {Point: "x", Node: "value"}.get(kind, 0)
+    expected = [kind(*pair) for pair in sorted(pairs, key=lambda pair: pair[0])]
+    assert exactly(list(inline.run(made.order_by(first), kernels=kernels))) == exactly(expected)
+    groups = sorted(inline.run(made.group_by(first).list(), kernels=kernels))
+    assert exactly([own for _, values in groups for own in values]) == exactly(expected)
+
+
+def test_a_scripts_classes_keep_their_slots_in_a_worker(tmp_path):
+    script = """
+import collections, dataclasses, minimr
+
+Hit = collections.namedtuple("Hit", "url")
+
+@dataclasses.dataclass(slots=True)
+class Visit:
+    url: str
+
+class Secret:
+    __slots__ = ("__url",)
+
+    def __init__(self, url):
+        self.__url = url
+
+made = minimr.records("ab").flat_map(lambda url: [Hit(url), Visit(url), Secret(url)])
+found = made.map(lambda own: (own, hasattr(own, "__dict__"))).collect(workers=1)
+assert found[:2] == [(Hit("a"), False), (Visit("a"), False)] and found[2][0]._Secret__url == "a"
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize(

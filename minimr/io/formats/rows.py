@@ -54,6 +54,7 @@ class Tabulator:
 
     def arrays(self, batch: Batch) -> Batch | None:
         """The batch as several columns, if those are in order and all are Arrow's, or a table's and some are."""
+        batch = _by_field(batch)
         if batch.names:
             self.widen([batch.names])
             fits = batch.names == self.keys and any(map(_is_plain_array, batch.parts))
@@ -66,7 +67,7 @@ class Tabulator:
 
     def lay_out(self, batch: Batch) -> tuple[Sequence[Sequence[Any]], Sequence[Sequence[Any]]]:
         """The batch as columns; or, if it has tuples of several shapes, as no columns and rows."""
-        if isinstance(batch, Rows):
+        if isinstance(batch := _by_field(batch), Rows):
             batch = as_table(batch.records()) or batch
         if batch.names:
             if batch.names == self.keys:
@@ -101,6 +102,11 @@ class Tabulator:
             raise cannot_hold(self._format, {}, "a row needs a column. Write jsonl.")
         self.widen(shapes)
         return columns_of(records, self.keys)
+
+
+def _by_field(batch: Batch) -> Batch:
+    """A list, a named tuple or a dataclass makes the same row as a tuple."""
+    return Tuples(batch.objects.parts, batch.size) if batch.objects else batch
 
 
 def _unnested(tuples: Tuples) -> list[Column]:
