@@ -6,13 +6,14 @@ import linecache
 import marshal
 import pickle
 import sys
+from abc import ABCMeta
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, lru_cache, singledispatch, singledispatchmethod
 from importlib import import_module
 from operator import attrgetter
 from struct import Struct
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 # The current job's functions, in a worker.
@@ -146,8 +147,10 @@ def pickler(
                 return Struct, (obj.format,)
             reduced = super().reducer_override(obj)
             if type(reduced) is tuple and reduced[0].__name__ == "_make_skeleton_class":
-                if "__slots__" in vars(obj):  # cloudpickle would give its instances a `__dict__` instead.
-                    reduced[1][3]["__slots__"] = obj.__slots__
+                _, _, bases, namespace, *_ = reduced[1]
+                # cloudpickle would give its instances a `__dict__` instead. `NamedTuple` adds the slots itself.
+                if "__slots__" in vars(obj) and type(obj) in (type, ABCMeta) and NamedTuple not in bases:
+                    namespace["__slots__"] = obj.__slots__
                 return _class_once, (reduced[0], *reduced[1]), *reduced[2:]
             return reduced
 

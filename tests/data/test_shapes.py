@@ -105,12 +105,15 @@ def test_objects_in_columns_are_written_grouped_and_sorted(inline, tmp_path, kin
 
 def test_a_scripts_classes_keep_their_slots_in_a_worker(tmp_path):
     script = """
-import collections, dataclasses, minimr
+import collections, dataclasses, typing, minimr
 
 Hit = collections.namedtuple("Hit", "url")
 
 @dataclasses.dataclass(slots=True)
 class Visit:
+    url: str
+
+class Typed(typing.NamedTuple):
     url: str
 
 class Secret:
@@ -119,9 +122,10 @@ class Secret:
     def __init__(self, url):
         self.__url = url
 
-made = minimr.records("ab").flat_map(lambda url: [Hit(url), Visit(url), Secret(url)])
+made = minimr.records("ab").flat_map(lambda url: [Hit(url), Visit(url), Secret(url), Typed(url)])
 found = made.map(lambda own: (own, hasattr(own, "__dict__"))).collect(workers=1)
 assert found[:2] == [(Hit("a"), False), (Visit("a"), False)] and found[2][0]._Secret__url == "a"
+assert found[3] == (Typed("a"), False)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
