@@ -16,7 +16,7 @@ from decimal import Decimal
 from enum import Enum
 from itertools import chain, compress, repeat
 from numbers import Complex, Integral, Rational
-from operator import is_, ne
+from operator import attrgetter, is_, ne
 from typing import Any
 from zlib import crc32
 
@@ -195,9 +195,24 @@ def checked_key(key: Key) -> Key:
     return canonical(key)
 
 
+def are_made_of(keys: Sequence[Any], kinds: frozenset[type]) -> bool:
+    """Whether each is of these kinds, an Enum, a datetime whose offset is fixed, or a tuple of such values."""
+    for kind in set(map(type, keys)) - kinds:
+        own = compress(keys, map(is_, map(type, keys), repeat(kind)))
+        if issubclass(kind, tuple):
+            is_plain = are_made_of(list(chain.from_iterable(own)), kinds)
+        elif kind is datetime:
+            is_plain = set(map(type, map(attrgetter("tzinfo"), own))) <= {type(None), timezone}
+        else:
+            is_plain = issubclass(kind, Enum) and getattr(kind, "_member_type_", None) in (object, int, str)
+        if not is_plain:
+            return False
+    return True
+
+
 def dict_keys(keys: Sequence[Key]) -> Sequence[Key]:
     """For canonical keys, ones that are equal in a dict exactly if they are one key."""
-    if compare_natively(keys):
+    if compare_natively(keys) or are_made_of(keys, _ORDERED_TYPES):
         return keys
     return [(Null.OTHER, ranked) if needs_canonical_key(ranked := rank(key)) else key for key in keys]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 def is_foreign(kind: type) -> bool:
     """Whether this is one of numpy's or pandas' types."""
-    return str(kind.__module__).partition(".")[0] in ("numpy", "pandas")
+    return (module := kind.__module__) != "builtins" and str(module).partition(".")[0] in ("numpy", "pandas")
 
 
 @cache

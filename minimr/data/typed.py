@@ -12,9 +12,8 @@
 """
 
 from collections.abc import Sequence
-from datetime import datetime
 from itertools import chain
-from operator import attrgetter, length_hint
+from operator import length_hint
 from sys import getsizeof
 from typing import Any
 
@@ -31,7 +30,7 @@ from minimr.data.column import (
 )
 from minimr.data.columns import Alike, kinds_of
 from minimr.data.copying import ATOMS, FIXED_SIZE, FIXED_SIZE_TYPES, detach, has_fixed_size
-from minimr.keys import SIMPLE_TYPES, checked_key
+from minimr.keys import SIMPLE_TYPES, are_made_of, checked_key
 
 _DEEPEST = 3  # Levels of tuples and dicts that become columns.
 _PICKLE_GROWTH = 6  # Objects take several times as much room as their pickle.
@@ -81,8 +80,7 @@ def typed_keys(keys: Column, arrow: bool) -> Column:
     kinds = kinds_of(values)
     if split := as_tuples(values, kinds):
         return typed_keys(split, arrow)
-    is_naive = kinds == {datetime} and not any(map(attrgetter("tzinfo"), values))
-    if not (is_naive or kinds <= SIMPLE_TYPES):
+    if not (kinds <= SIMPLE_TYPES or are_made_of(values, SIMPLE_TYPES)):
         values = list(map(checked_key, values))
         kinds = kinds_of(values)
     return _as_array(values, kinds, arrow)

@@ -7,7 +7,7 @@ the tasks that read them back number them from those counts. The master sees onl
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from minimr.data.batch import InputBatch, Rows
+from minimr.data.batch import InputBatch, Tuples
 from minimr.data.columns import ColumnNames, Names
 from minimr.plan.context import PlanContext
 from minimr.plan.node import Node
@@ -48,4 +48,4 @@ class WithIndex(Node):
 class IndexedSource(IntermediateSource):
     def read(self, context: TaskContext) -> Iterator[InputBatch]:
         for first, item in self.numbered(context):
-            yield item._replace(batch=Rows(list(enumerate(item.batch.records(), first))))
+            yield item._replace(batch=Tuples([range(first, first + item.size), item.batch], item.size))
