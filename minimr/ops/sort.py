@@ -102,11 +102,15 @@ class SortSink(NamedTuple):
         return term.parts[0] if self.descends[0] else term
 
     def _is_out(self, sorter: ExternalSorter, terms_of: Callable[[Any], Any]) -> Callable[[Any], bool] | None:
-        """Tells a record that is sure to come after the last of the top so far."""
-        last = sorter.last_of_top
-        if last is None or (kind := type(limit := value_at(self._first_term(last), 0))) not in _ORDERED:
+        """Tells a record that is sure to come after the last of the top so far, by the first value in its key."""
+        if sorter.last_of_top is None:
             return None
-        term_of = terms_of if len(self.descends) == 1 else lambda record: terms_of(record)[0]
+        limit = value_at(self._first_term(sorter.last_of_top), 0)
+        term_of = terms_of if len(self.descends) == 1 else _first_of(terms_of)
+        while type(limit) is tuple and limit:
+            limit, term_of = limit[0], _first_of(term_of)
+        if (kind := type(limit)) not in _ORDERED:
+            return None
         if self.descends[0]:
             return lambda record: type(term := term_of(record)) is kind and term < limit
         return lambda record: type(term := term_of(record)) is kind and term > limit
@@ -119,6 +123,10 @@ class SortSink(NamedTuple):
         while isinstance(first_term, Tuples) and isinstance(last, Tuples) and first_term.parts and last.parts:
             first_term, last = first_term.parts[0], last.parts[0]
         return kernels.at_most(first_term, value_at(last, 0), self.descends[0])
+
+
+def _first_of(tuple_of: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda record: items[0] if type(items := tuple_of(record)) is tuple and items else None
 
 
 @tagged("sort")

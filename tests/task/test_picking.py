@@ -50,6 +50,7 @@ POOLS = [
     [*range(9), 2.5, True, None, math.nan],
     ["a", "ab", "b" * 100, b"a", (1, "a")],
 ]
+POOLS.append([(5, 5), (5, 6), *((n // 9, n % 9) for n in range(99)), (), 3, ("a",), ((1,), 2)])
 
 
 def refilled(values):
@@ -59,11 +60,11 @@ def refilled(values):
         yield record
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(16))
 @pytest.mark.parametrize("kernels", ["python", "arrow"])
 def test_the_top_and_the_distinct_records_of_a_function(inline, seed, kernels):
     rng = random.Random(seed)
-    values = list(enumerate(rng.choices(POOLS[seed % 3][:2], k=400) + rng.choices(POOLS[seed % 3], k=400)))
+    values = list(enumerate(rng.choices(POOLS[seed % 4][:2], k=400) + rng.choices(POOLS[seed % 4], k=400)))
     made = minimr.records(range(0, 800, 2)).flat_map(lambda at: refilled(values[at : at + 2]))
     key = rng.choice(["key", lambda record: record["key"]])
 
