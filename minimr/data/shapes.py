@@ -86,9 +86,8 @@ class RecordShape(NamedTuple):
 
 
 ANY = RecordShape(None)
-ANY_ATOM = RecordShape(
-    None, varies=True
-)  # Of several types, such as text and None, none of which can change.
+# Of several types, such as text and None, none of which can change.
+ANY_ATOM = RecordShape(None, varies=True)
 
 
 def shape_of(value: Any, depth: int = _DEEPEST) -> RecordShape:
